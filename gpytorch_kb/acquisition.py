@@ -1,0 +1,120 @@
+"""For BoTorch loops: the V-optimality acquisition function, and the best point already known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.acquisition.input_constructors import acqf_input_constructor
+from botorch.models.model import Model
+from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
+from torch import Tensor
+
+from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
+from gpytorch_kb.boundaries.projected import known_on
+from gpytorch_kb.design.criterion import IntegratedVariance, integration_points
+from gpytorch_kb.design.space import refine, sobol_points
+from gpytorch_kb.inputs import ArrayLike, as_bounds
+from gpytorch_kb.models.adapters import describe, variance_process
+
+__all__ = ["best_on_boundaries", "qIntegratedVarianceReduction"]
+
+
+class qIntegratedVarianceReduction(AcquisitionFunction):
+    """How much `q` further runs, with any pending ones, would lower the mean posterior variance.
+
+    It maps `b x q x d` candidates to `b` reductions, in the output's units squared, by a low-rank
+    update of the model as it was at construction.
+
+    Args:
+        model: A `KnownBoundaryGP`, or a `SingleTaskGP` with or without our modules.
+        mc_points: `M x d` raw points that stand for the region or the input distribution.
+        X_pending: `m x d` runs under way.
+        gradients: Whether each run also returns its gradient.
+
+    Example:
+        >>> from gpytorch_kb import KnownBoundaryGP
+        >>> model = KnownBoundaryGP([[0.1], [0.5]], [1.0, 2.0], lengthscale=0.2, outputscale=1.0)
+        >>> qIntegratedVarianceReduction(model, torch.rand(64, 1))(torch.rand(5, 2, 1)).shape
+        torch.Size([5])
+    """
+
+    def __init__(self, model: Model, mc_points: Tensor, X_pending: Tensor | None = None, gradients: bool = False) -> None:
+        super().__init__(model)
+        self.mc_points = integration_points(model, mc_points, 1024, seed=0)
+        self._criterion = IntegratedVariance(model, variance_process(model), self.mc_points, gradients)
+        self.set_X_pending(X_pending)
+
+    @concatenate_pending_points
+    @t_batch_mode_transform()
+    def forward(self, X: Tensor) -> Tensor:
+        blocks = X.double().flatten(0, -3).split(max(1, 2**18 // (X.shape[-2] * len(self.mc_points))))
+        return (self._criterion.now - torch.cat([self._criterion(block) for block in blocks])).view(X.shape[:-2])
+
+
+@acqf_input_constructor(qIntegratedVarianceReduction)
+def _construct_inputs(
+    model: Model,
+    bounds: list[tuple[float, float]],
+    num_mc_points: int = 1024,
+    mc_points: Tensor | None = None,
+    X_pending: Tensor | None = None,
+    gradients: bool = False,
+) -> dict[str, Any]:
+    if mc_points is None:
+        mc_points = sobol_points(torch.as_tensor(bounds, dtype=torch.float64).T, num_mc_points, seed=0)
+    return {"model": model, "mc_points": mc_points, "X_pending": X_pending, "gradients": gradients}
+
+
+def best_on_boundaries(
+    model: Model | Iterable[KnownBoundary], bounds: ArrayLike = None, maximize: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The best point on the known boundaries within the bounds, found without a simulator run.
+
+    Put the value into `best_f`, or the point into `X_baseline`, so that a loop does not spend runs
+    on what is known.
+
+    Args:
+        model: A model that holds boundaries, or the boundaries themselves.
+        bounds: The `2 x d` box to search. Default: the model's.
+        maximize: False finds the lowest point.
+
+    Returns:
+        The `1 x d` point and its value.
+
+    Example:
+        >>> edge = KnownBoundary({0: 0.0}, lambda x: 1 - (x[:, 1] - 0.25) ** 2)
+        >>> point, value = best_on_boundaries([edge], bounds=[[0, 0], [1, 1]])
+        >>> round(point[0, 1].item(), 4), round(value.item(), 6)
+        (0.25, 1.0)
+    """
+    if isinstance(model, torch.nn.Module):
+        _, box, boundaries, _ = describe(model, bounds)
+    elif bounds is None:
+        raise ValueError("With boundaries in place of a model, give the (2, d) bounds to search.")
+    else:
+        box = as_bounds(bounds)
+        boundaries = resolve_boundaries(model, box.shape[1])
+    usable = [b for b in boundaries if not b.wrt and all(box[0, c] <= at <= box[1, c] for c, at in b.fixed.items())]
+    if not usable:
+        raise ValueError("No boundary with known values lies within the bounds. Widen them, or use the best run.")
+    sign, candidates, found = -1.0 if maximize else 1.0, sobol_points(box, 1024, seed=0), []
+
+    def losses(boundary: KnownBoundary, X: Tensor) -> Tensor:
+        return sign * known_on(boundary, boundary.project(X), (), box)
+
+    def total(boundary: KnownBoundary, spread: Tensor, X: Tensor) -> Tensor:
+        return losses(boundary, X).sum() / spread
+
+    for boundary in usable:
+        sampled = losses(boundary, candidates)
+        points = candidates[sampled.argsort()[:8]]
+        if sampled.std() > 0:
+            points = torch.cat([points, refine(partial(total, boundary, sampled.std()), points, box, 100, 1e-10)])
+        least, row = losses(boundary, points).min(0)
+        found.append((least, boundary.project(points[row, None])))
+    least, point = min(found, key=lambda pair: pair[0].item())
+    return point, sign * least

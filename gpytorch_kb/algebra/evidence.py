@@ -1,0 +1,52 @@
+"""What free samples of the boundaries say about the kernel along them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from scipy.stats import qmc
+from torch import Tensor
+
+from gpytorch_kb.algebra.gaussian import density_terms
+from gpytorch_kb.boundaries import KnownBoundary
+from gpytorch_kb.boundaries.projected import known_on
+
+WEIGHT = 0.35
+"""Below 1, because the simulator off a boundary only resembles the simulator on it."""
+SAMPLES_PER_INPUT = 4
+MOST_SAMPLES = 100
+MOST_BOUNDARIES = 6
+
+
+class BoundarySamples:
+    """A fixed Latin hypercube in the `2 x d` box, projected onto each boundary, with the values there."""
+
+    def __init__(self, boundaries: Sequence[KnownBoundary], box: Tensor, limits: Tensor) -> None:
+        dim = box.shape[1]
+        count = min(SAMPLES_PER_INPUT * dim, MOST_SAMPLES)
+        unit = torch.from_numpy(qmc.LatinHypercube(dim, rng=0).random(count)).to(box)
+        self.probes = box[0] + unit * (box[1] - box[0])
+        points = [boundary.project(self.probes) for boundary in boundaries]
+        values = [known_on(boundary, at, (), limits) for boundary, at in zip(boundaries, points, strict=True)]
+        levels = [known for boundary, known in zip(boundaries, values, strict=True) if not boundary.wrt]
+        self.levels = torch.cat([box.new_empty(0), *levels])
+        """Every sampled value of the simulator itself."""
+        varying = [b for b, known in enumerate(values) if known.std() > 1e-11 * known.abs().max()][:MOST_BOUNDARIES]
+        self.informative = bool(varying)
+        if varying:
+            self.points = torch.stack([points[b] for b in varying])
+            standardized = torch.stack([(values[b] - values[b].mean()) / values[b].std() for b in varying])
+            self._columns = torch.stack([standardized, torch.ones_like(standardized)], -1)
+
+    def log_likelihood(self, correlation: Callable[[Tensor], Tensor]) -> Tensor | float:
+        """The weighted log-likelihood of the samples, each boundary with a mean and a variance of its own.
+
+        `correlation` maps the `B x m x d` raw points to their `... x B x m x m` unconditioned covariance.
+        """
+        if not self.informative:
+            return 0.0
+        covariance = correlation(self.points)
+        noise = 1e-10 * covariance.diagonal(dim1=-2, dim2=-1)
+        squares, determinant, count = density_terms([covariance], noise, self._columns)
+        return -0.5 * WEIGHT * (count * squares.log() + determinant).sum(-1)

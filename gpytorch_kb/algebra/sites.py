@@ -1,0 +1,180 @@
+"""Conditioning the covariance of one block of columns on the sites in it."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.algebra.factors import Factor, Pin, Stationary
+from gpytorch_kb.algebra.rows import Pair, as_pair, inner, take
+from gpytorch_kb.boundaries.layout import Block
+from gpytorch_kb.inputs import Wrt
+
+
+class Sites(ABC):
+    """The `p` sites of a block, at the full-width `... x p x d` points `locations`."""
+
+    def __init__(self, factor: Factor, block: Block, locations: Tensor) -> None:
+        self.factor, self.block, self.columns, self.locations = factor, block, block.columns, locations
+        self.orders = [site.wrt for site in block.sites]
+
+    @property
+    @abstractmethod
+    def root(self) -> Tensor:
+        """A lower triangular square root of the sites' `... x p x p` covariance."""
+
+    @abstractmethod
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor: ...
+
+    @abstractmethod
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair: ...
+
+    def _hits(self, x: Tensor, wrt: Wrt) -> Tensor:
+        """Which site, if any, each row is: `... x n x p`."""
+        there = take(x, self.columns)[..., :, None, :] == take(self.locations, self.columns)[..., None, :, :]
+        return there.all(-1) & x.new_tensor([order == wrt for order in self.orders], dtype=torch.bool)
+
+    def weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        """The `... x n x p` kriging weights of the derivative `wrt` on the sites."""
+        weights, hits = self._weights(x, wrt), self._hits(x, wrt)
+        return _settle(weights, hits.any(-1, keepdim=True), hits)
+
+    def residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        """The covariance that the sites leave."""
+        pair = self._residual(x1, x2, diag)
+
+        @cache
+        def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
+            on1, on2 = as_pair(self._hits(x1, wrt1).any(-1), self._hits(x2, wrt2).any(-1), diag)
+            return _settle(pair(wrt1, wrt2), on1 | on2, 0.0) if on1.any() or on2.any() else pair(wrt1, wrt2)
+
+        return covariance
+
+
+def _settle(values: Tensor, where: Tensor, exact: Tensor | float) -> Tensor:
+    """Remove round-off where the answer is known exactly, and keep the gradient."""
+    return torch.where(where, values - values.detach() + exact, values)
+
+
+class OneSite(Sites):
+    """The value at one site, under a stationary kernel: the papers' case, in closed form."""
+
+    factor: Stationary
+
+    @property
+    def root(self) -> Tensor:
+        return self.locations.new_ones(1, 1)
+
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        offsets = self.factor.offsets(x, self.locations, self.columns)
+        weights = self.factor.log_correlation(offsets).sum(-1, keepdim=True).exp()
+        return weights * self.factor.slopes(offsets, self.columns, wrt)[..., None] if wrt else weights
+
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        return self.factor.pair(x1, x2, self.columns, diag, [Pin(self.columns, self.locations)])
+
+    weights, residual = _weights, _residual  # Already exact on the site.
+
+
+class AnchoredSites(Sites):
+    """Any sites. Each point is first pinned to its nearest value site, which removes the cancellation there."""
+
+    def _at_sites(self, pair: Pair, wrt: Wrt) -> Tensor:
+        by_order = {order: pair(wrt, order) for order in set(self.orders)}
+        if len(by_order) == 1:
+            return by_order[self.orders[0]]
+        return torch.stack([by_order[order][..., s] for s, order in enumerate(self.orders)], -1)
+
+    @cached_property
+    def root(self) -> Tensor:
+        pair = self.factor.pair(self.locations, self.locations, self.columns, False)
+        rows = {order: self._at_sites(pair, order) for order in set(self.orders)}
+        covariance = torch.stack([rows[order][..., s, :] for s, order in enumerate(self.orders)], -2)
+        for nugget in (0.0, 1e-14, 1e-12, 1e-10) if isinstance(self.factor, Stationary) else (0.0,):
+            diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+            root, failed = torch.linalg.cholesky_ex(covariance + torch.diag_embed(nugget * diagonal))
+            if not failed.any():
+                return root
+        raise ValueError(
+            f"The {self.factor.name} kernel cannot take independent values at the boundaries "
+            f"{[site.location for site in self.block.sites]} of columns {self.columns}. Use another kernel there."
+        )
+
+    def _nearest(self, x: Tensor) -> list[tuple[int, Tensor]]:
+        """Each value site, with a `... x n` mask of the points that are nearest to it."""
+        anchors = [s for s, order in enumerate(self.orders) if not order]
+        if not anchors:
+            return []
+        gaps = take(x, self.columns)[..., :, None, :] - take(self.locations, self.columns)[..., None, anchors, :]
+        nearest = gaps.detach().square().sum(-1).argmin(-1)
+        return [(s, nearest == k) for k, s in enumerate(anchors)]
+
+    def _anchored(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        """The covariance of x2 with what is left at x1 once its nearest value site is known."""
+        pairs = [
+            (mask, self.factor.pair(x1, x2, self.columns, diag, [Pin(self.columns, self.locations[..., [s], :])]))
+            for s, mask in self._nearest(x1)
+        ]
+        if not pairs:
+            return self.factor.pair(x1, x2, self.columns, diag)
+
+        def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
+            chosen = pairs[0][1](wrt1, wrt2)
+            for mask, pair in pairs[1:]:
+                chosen = torch.where(mask if diag else mask[..., None], pair(wrt1, wrt2), chosen)
+            return chosen
+
+        return covariance
+
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        left = self._at_sites(self._anchored(x, self.locations, False), wrt)
+        weights = torch.cholesky_solve(left.mT, self.root).mT
+        if nearest := dict(self._nearest(x)):
+            none = torch.zeros_like(next(iter(nearest.values())))
+            masks = torch.stack([nearest.get(s, none) for s in range(len(self.orders))], -1)
+            direct = self.factor.pair(x, self.locations, self.columns, False)(wrt, ())
+            weights = weights + masks * direct / self.root.square().sum(-1)[..., None, :]
+        return weights
+
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        anchored, to_sites = self._anchored(x1, x2, diag), self._anchored(x1, self.locations, False)
+        weights = cache(lambda wrt: self._weights(x2, wrt))
+        return lambda wrt1, wrt2: anchored(wrt1, wrt2) - inner(self._at_sites(to_sites, wrt1), weights(wrt2), diag)
+
+
+class FadedSites(Sites):
+    """Sites that still hold exactly, but whose values carry only as far as under a shorter lengthscale.
+
+    What the shorter weights fail to carry becomes variance. Far from the sites, this is the
+    unconditioned kernel.
+    """
+
+    def __init__(self, full: Sites, short: Sites) -> None:
+        super().__init__(full.factor, full.block, full.locations)
+        self.full, self.short = full, short
+
+    @property
+    def root(self) -> Tensor:
+        return self.full.root
+
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        return self.short.weights(x, wrt)
+
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        def lost(x: Tensor, wrt: Wrt) -> Tensor:
+            return (self.full.weights(x, wrt) - self.short.weights(x, wrt)) @ self.root
+
+        residual = self.full.residual(x1, x2, diag)
+        return cache(lambda wrt1, wrt2: residual(wrt1, wrt2) + inner(lost(x1, wrt1), lost(x2, wrt2), diag))
+
+    weights, residual = _weights, _residual  # Both parts are already exact on the sites.
+
+
+def with_lengthscale(factor: Stationary, lengthscale: Tensor) -> Stationary:
+    changed = copy.copy(factor)
+    changed.lengthscale = lengthscale
+    return changed

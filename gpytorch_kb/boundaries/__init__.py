@@ -1,0 +1,6 @@
+"""Where a boundary lies, what is known there, and guarded calls to the user's function."""
+
+from gpytorch_kb.boundaries.boundary import KnownBoundary, resolve_boundaries
+from gpytorch_kb.boundaries.function import KnownFunction
+
+__all__ = ["KnownBoundary", "KnownFunction", "resolve_boundaries"]

@@ -1,0 +1,41 @@
+"""Check that boundaries agree where they meet: no emulator can be exact on two that do not."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gpytorch_kb.boundaries.boundary import KnownBoundary
+from gpytorch_kb.boundaries.projected import known_on, without
+
+GROSS_DISAGREEMENT = 1e-2
+"""The share of the output's spread above which two statements of one value cannot both be meant."""
+
+
+def require_agreement(boundaries: Sequence[KnownBoundary], X: Tensor, box: Tensor, spread: float) -> None:
+    """Compare each pair of boundaries at the projections of the raw points `X` onto their intersection."""
+    for first, second in itertools.combinations(boundaries, 2):
+        shared = first.fixed.keys() & second.fixed.keys()
+        if any((first.fixed[c], first.wrt.count(c)) != (second.fixed[c], second.wrt.count(c)) for c in shared):
+            continue
+        if first.function.constant is not None and (first.function.constant, first.wrt) == (
+            second.function.constant,
+            second.wrt,
+        ):
+            continue
+        wrt = tuple(sorted(first.wrt + without(second.wrt, first.wrt)))
+        points = first.project(second.project(X))
+        one, other = (known_on(boundary, points, without(wrt, boundary.wrt), box) for boundary in (first, second))
+        gap, row = (one - other).abs().max(0)
+        scale = spread / (box[1] - box[0])[list(wrt)].prod() + 1e-6 * one.abs().max()
+        message = (
+            f"{first} and {second} disagree where they meet: at {points[row].tolist()} they give {one[row]:.9g} and "
+            f"{other[row]:.9g}{f' for the derivative wrt={wrt}' if wrt else ''}. Correct one of them, or drop it."
+        )
+        if gap > GROSS_DISAGREEMENT * scale:
+            raise ValueError(message)
+        if gap > 1e-5 * scale and not wrt:  # Differenced derivatives are not that precise.
+            warnings.warn(f"{message} Until then the emulator is exact only to that gap.", stacklevel=2)

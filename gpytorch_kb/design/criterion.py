@@ -1,0 +1,71 @@
+"""The V-optimality criterion: the mean posterior variance after some further runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.algebra.posterior import Posterior
+from gpytorch_kb.algebra.rows import Segment, with_gradients
+from gpytorch_kb.design.space import sobol_points
+from gpytorch_kb.inputs import ArrayLike
+from gpytorch_kb.models.adapters import describe, new_row_noise, variance_process
+
+
+def after_runs(model: Any, process: Posterior, X: Tensor, gradients: bool) -> Posterior:
+    """The process once runs at the `... x q x d` points are in, whatever they return."""
+    rows = with_gradients(X) if gradients else [Segment(X)]
+    return process.condition(process.view(rows, mean=False), None, new_row_noise(model, rows))
+
+
+def integration_points(model: Any, mc_points: ArrayLike, count: int, seed: int) -> Tensor:
+    description = describe(model)
+    if mc_points is None:
+        return sobol_points(description.bounds, count, seed)
+    if not len(points := description.points(mc_points, "mc_points")):
+        raise ValueError("mc_points is empty. Give at least one point of the region of interest.")
+    return points
+
+
+class IntegratedVariance:
+    """The criterion as a low-rank update: the integration points meet the existing runs only once."""
+
+    def __init__(self, model: Any, process: Posterior, mc_points: Tensor, gradients: bool) -> None:
+        self.model, self.process, self.gradients = model, process, gradients
+        with torch.no_grad():
+            self.view = process.view([Segment(mc_points)], mean=False)
+            self.now = process.variance(self.view).mean()
+
+    def __call__(self, X: Tensor) -> Tensor:
+        """The `...` mean variances after runs at the `... x q x d` points."""
+        after = after_runs(self.model, self.process, X, self.gradients)
+        cross = after.prior.covariance(after.layers[-1].rows, self.view.rows).mT
+        return after.variance(after.advance(self.view, cross)).mean(-1)
+
+
+@torch.no_grad()
+def integrated_variance(model: Any, X_new: ArrayLike = None, gradients: bool = False, mc_points: ArrayLike = None) -> Tensor:
+    """The mean posterior variance over the region, after further runs at `X_new`. It needs no outputs.
+
+    Args:
+        model: A `KnownBoundaryGP`, fitted or not, or a `SingleTaskGP`.
+        X_new: The `q x d` further runs, or None for the variance now.
+        gradients: Whether each further run also returns its gradient.
+        mc_points: `M x d` points that stand for the region. Default: 4,096 Sobol points in the bounds.
+
+    Returns:
+        One variance, in the output's units squared.
+
+    Example:
+        >>> from gpytorch_kb import KnownBoundaryGP
+        >>> model = KnownBoundaryGP(None, None, bounds=[[0], [1]], lengthscale=0.2, outputscale=1.0)
+        >>> adjoint_runs, plain_runs = [[0.2], [0.5], [0.8]], [[0.1], [0.4], [0.6], [0.9]]
+        >>> bool(integrated_variance(model, adjoint_runs, gradients=True) < integrated_variance(model, plain_runs))
+        True
+    """
+    process, points = variance_process(model), integration_points(model, mc_points, 4096, seed=2**20)
+    if X_new is not None and len(X_new := describe(model).points(X_new, "X_new")):
+        process = after_runs(model, process, X_new, gradients)
+    return torch.cat([process.variance(process.view([Segment(x)], mean=False)) for x in points.split(2048)]).mean()

@@ -1,0 +1,82 @@
+"""Latin hypercubes, plain and warped away from the boundaries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.integrate import cumulative_trapezoid
+from scipy.spatial.distance import cdist
+from scipy.stats import qmc
+from torch import Tensor
+
+from gpytorch_kb.algebra.rows import Segment
+from gpytorch_kb.design.space import from_unit, sobol_points
+from gpytorch_kb.inputs import ArrayLike, as_bounds, as_count
+from gpytorch_kb.models.adapters import describe, variance_process
+
+SWAPS = 1500
+
+
+def maximin_latin_hypercube(bounds: ArrayLike, n: int, seed: int = 0) -> Tensor:
+    """An `n x d` Latin hypercube in the `2 x d` bounds, improved by swaps that part its closest points.
+
+    Example:
+        >>> maximin_latin_hypercube([[0, 10], [1, 20]], 5).shape
+        torch.Size([5, 2])
+    """
+    bounds, n, random = as_bounds(bounds), as_count(n, "n"), np.random.default_rng(as_count(seed, "seed", least=0))
+    unit = qmc.LatinHypercube(bounds.shape[1], rng=random).random(n)
+
+    def crowding(rows: list[int]) -> np.ndarray:
+        """The rows' terms in Morris and Mitchell's criterion."""
+        squared = cdist(unit[rows], unit, "sqeuclidean")
+        squared[range(len(rows)), rows] = np.inf
+        return squared**-8.0
+
+    totals = np.array([crowding([row]).sum() for row in range(n)])
+    for other, column, luck in zip(*(random.integers(top, size=SWAPS) for top in (n, unit.shape[1], 4)), strict=True):
+        rows = [int(np.argsort(-totals)[luck % n]), int(other)]  # One of the most crowded, and any other.
+        before = crowding(rows)
+        unit[rows, column] = unit[rows[::-1], column]
+        after = crowding(rows)
+        if after.sum() < before.sum():
+            totals += (after - before).sum(0)
+            totals[rows] = after.sum(1)
+        else:
+            unit[rows, column] = unit[rows[::-1], column]
+    return from_unit(torch.from_numpy(unit), bounds)
+
+
+@torch.no_grad()
+def warp_design(model: Any, X: ArrayLike) -> Tensor:
+    """Move an `n x d` design that fills the bounds evenly to where the boundaries leave the most variance.
+
+    In each column that a boundary fixes, the density becomes the prior variance given the
+    boundaries, averaged over the other columns. Other columns do not move.
+    """
+    description = describe(model)
+    bounds, X, prior = description.bounds, description.points(X, "X"), variance_process(model).prior
+    grid, others = np.linspace(0, 1, 1025), sobol_points(bounds, 32, seed=0)
+    unit = ((X - bounds[0]) / (bounds[1] - bounds[0])).cpu().numpy()
+    for column in {column for boundary in description.boundaries for column in boundary.fixed}:
+        points = others.repeat(len(grid), 1, 1)
+        points[..., column] = from_unit(torch.from_numpy(grid), bounds[:, column])[:, None]
+        density = prior.variance([Segment(points.flatten(0, 1))]).view(len(grid), -1).mean(1).cpu().numpy()
+        cumulative = cumulative_trapezoid(density, grid, initial=0)
+        moved = np.interp(unit[:, column] * cumulative[-1], cumulative, grid)
+        X[:, column] = from_unit(torch.from_numpy(moved), bounds[:, column])
+    return X
+
+
+def warped_latin_hypercube(model: Any, n: int, seed: int = 0) -> Tensor:
+    """An `n x d` maximin Latin hypercube in the model's bounds, moved by `warp_design`.
+
+    Example:
+        >>> from gpytorch_kb import KnownBoundary, KnownBoundaryGP
+        >>> model = KnownBoundaryGP(None, None, [KnownBoundary({0: 0.0}, 0.0)], bounds=[[0, 0], [1, 1]])
+        >>> bool(warped_latin_hypercube(model, 10)[:, 0].mean() > 0.6)
+        True
+    """
+    return warp_design(model, maximin_latin_hypercube(describe(model).bounds, n, seed))

@@ -1,0 +1,87 @@
+"""V-optimal designs: a greedy start, then all points refined together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.algebra.posterior import View
+from gpytorch_kb.algebra.rows import Segment
+from gpytorch_kb.design.criterion import IntegratedVariance, after_runs, integration_points
+from gpytorch_kb.design.space import refine, sobol_points
+from gpytorch_kb.inputs import ArrayLike, as_count
+from gpytorch_kb.models.adapters import describe, new_row_noise, variance_process
+from gpytorch_kb.models.runs import MAX_ROWS
+
+VAGUE_TREND = 1e-3
+"""Under a flat prior the criterion jumps as the runs come to identify the trend. This precision smooths the jump."""
+
+
+@torch.no_grad()
+def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Tensor:
+    """Add the candidate whose value removes the most variance, one at a time."""
+    process, region = criterion.process, criterion.view
+    view = process.view([Segment(candidates)], mean=False)
+
+    def covariance(other: View) -> Tensor:
+        trend = view.basis @ process.trend_covariance @ other.basis.mT if process.layers else 0.0
+        return process.given_trend(view, other) + trend
+
+    with_region, with_candidates = covariance(region), covariance(view)
+    noise = new_row_noise(criterion.model, list(view.rows)) / process.prior.scale + 10 * process.nugget * view.prior_variance
+    chosen: list[int] = []
+    for _ in range(count):
+        variance = with_candidates.diagonal().clamp_min(0) + noise
+        gains = torch.linalg.vector_norm(with_region, dim=1) / variance.sqrt()
+        gains[chosen] = -1
+        chosen.append(best := int(gains.argmax()))
+        weights = with_candidates[best] / variance[best]
+        with_region.addr_(weights, with_region[best].clone(), alpha=-1)
+        with_candidates.addr_(weights, with_candidates[best].clone(), alpha=-1)
+    return candidates[chosen]
+
+
+def v_optimal(
+    model: Any, n: int, gradients: bool = False, mc_points: ArrayLike = None, seed: int = 0, X_pending: ArrayLike = None
+) -> Tensor:
+    """The `n x d` further runs that most reduce the mean posterior variance.
+
+    Args:
+        model: A `KnownBoundaryGP` or a `SingleTaskGP`. Its current hyperparameters are used: given,
+            fitted, learnt from the boundaries alone by `fit`, or the defaults.
+        n: The number of runs.
+        gradients: Whether each run also returns its gradient.
+        mc_points: `M x d` points that stand for the region or the input distribution. Default: the bounds.
+        seed: Seeds the candidates and the default `mc_points`.
+        X_pending: Runs already under way, or failed, to keep away from.
+
+    Example:
+        >>> from gpytorch_kb import KnownBoundary, KnownBoundaryGP
+        >>> model = KnownBoundaryGP(None, None, [KnownBoundary({0: 0.0}, 0.0)], bounds=[[0, 0], [1, 1]])
+        >>> v_optimal(model, 4).shape
+        torch.Size([4, 2])
+    """
+    description, n, seed = describe(model), as_count(n, "n", least=0), as_count(seed, "seed", least=0)
+    bounds, dim = description.bounds, description.bounds.shape[1]
+    if (rows := n * (1 + dim * gradients)) > MAX_ROWS:
+        raise ValueError(f"These runs would give {rows:,} rows, past the limit of {MAX_ROWS:,}. Plan fewer.")
+    if n == 0:
+        return bounds.new_empty(0, dim)
+    points = integration_points(model, mc_points, min(max(2048, 16 * n), 8192), 2 * seed)
+    candidates = sobol_points(bounds, max(512, 2 * n), 2 * seed + 1)
+    if mc_points is not None:  # The region may be a small part of the bounds.
+        candidates = torch.cat([points[:: -(-len(points) // 512)].clamp(*bounds), candidates])
+    process = replace(variance_process(model), trend_precision=VAGUE_TREND)
+    taken = description.X
+    if X_pending is not None and len(pending := description.points(X_pending, "X_pending")):
+        with torch.no_grad():
+            process, taken = after_runs(model, process, pending, gradients), torch.cat([taken, pending])
+    criterion = IntegratedVariance(model, process, points, gradients)
+    start = _greedy(criterion, candidates, n)
+    refined = refine(lambda X: n * (criterion(X) / criterion.now).log(), start, bounds, steps=100, tolerance=3e-4 * n)
+    # Where the variance is down to round-off, nothing keeps a point off a run already made.
+    repeats = torch.cdist(refined, torch.cat([taken, refined]), p=1).eq(0).sum(1, keepdim=True) > 1
+    return torch.where(repeats, start, refined)

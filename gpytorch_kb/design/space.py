@@ -1,0 +1,26 @@
+"""Points in a box, and local optimisation within it, independent of the inputs' units."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from gpytorch_kb.optimize import minimize
+
+
+def from_unit(unit: Tensor, bounds: Tensor) -> Tensor:
+    """Exact at both ends, so that no point is rounded out of the box."""
+    return torch.lerp(bounds[0], bounds[1], unit.to(bounds))
+
+
+def sobol_points(bounds: Tensor, count: int, seed: int) -> Tensor:
+    return from_unit(SobolEngine(bounds.shape[1], scramble=True, seed=seed).draw(count, dtype=torch.float64), bounds)
+
+
+def refine(loss: Callable[[Tensor], Tensor], start: Tensor, bounds: Tensor, steps: int, tolerance: float) -> Tensor:
+    """Move the `n x d` points together, downhill and within the box."""
+    unit = ((start - bounds[0]) / (bounds[1] - bounds[0])).clamp(0, 1)
+    return from_unit(minimize(lambda moved: loss(from_unit(moved, bounds)), unit, 0.0, 1.0, steps, tolerance)[0], bounds)

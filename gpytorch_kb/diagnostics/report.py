@@ -1,0 +1,132 @@
+"""The measures of a validation, and their verdict."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from scipy import stats
+from torch import Tensor
+
+from gpytorch_kb.models.prediction import Prediction
+
+RESOLUTION = 1e-8
+"""Errors below this share of the outputs' size are round-off."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`m` predictions beside the simulator's outputs. Print it for a table and a verdict.
+
+    Errors are prediction minus simulator, in raw units. Points that the model knows exactly, as on
+    a boundary, count as covered if they agree, and are left out of the log score.
+
+    Attributes:
+        observed: The `m` outputs.
+        mean: Their predictions.
+        variance: The predictions' variances, without noise.
+        noise: The outputs' noise variances.
+        pivoted_errors: Bastos and O'Hagan's uncorrelated errors, from the most uncertain point down.
+            There is one for each point that the others leave any variance. None for leave-one-out.
+    """
+
+    observed: Tensor
+    mean: Tensor
+    variance: Tensor
+    noise: Tensor
+    degrees_of_freedom: float
+    pivoted_errors: Tensor | None = None
+
+    @property
+    def _round_off(self) -> float:
+        spread = self.observed.std(correction=0) + 1e-3 * self.observed.abs().max()
+        return (RESOLUTION * spread.item()) ** 2 + 1e-300
+
+    @property
+    def _total(self) -> Prediction:
+        return Prediction(self.mean, self.variance + self.noise + self._round_off, None, self.degrees_of_freedom)
+
+    @property
+    def _uncertain(self) -> Tensor:
+        return (self.variance + self.noise > self._round_off) | (self.standardized_errors.abs() > 1)
+
+    @property
+    def errors(self) -> Tensor:
+        """Each prediction minus its output."""
+        return self.mean - self.observed
+
+    @property
+    def standardized_errors(self) -> Tensor:
+        """The errors over their standard deviations. About 95% should lie within 2 of zero."""
+        return self.errors / self._total.stddev
+
+    @property
+    def rmse(self) -> float:
+        """The root mean square error."""
+        return self.errors.square().mean().sqrt().item()
+
+    @property
+    def coverage(self) -> float:
+        """The share of the outputs within their 95% intervals."""
+        lower, upper = self._total.interval(0.95)
+        return ((lower <= self.observed) & (self.observed <= upper)).double().mean().item()
+
+    @property
+    def log_score(self) -> float:
+        """The mean log predictive density. Higher is better."""
+        kept = self._uncertain if self._uncertain.any() else slice(None)
+        dof, z = self.degrees_of_freedom, self.standardized_errors[kept].cpu()
+        standard = stats.norm() if math.isinf(dof) else stats.t(dof, scale=math.sqrt(1 - 2 / dof))
+        return float(standard.logpdf(z).mean()) - self._total.stddev[kept].log().mean().item()
+
+    @property
+    def relative_error(self) -> float:
+        """Stephenson's measure 3.2, the mean of |error| / |output|, over the outputs that are not zero."""
+        return torch.nan_to_num((self.errors / self.observed)[self.observed != 0].abs().mean()).item()
+
+    @property
+    def mean_stddev(self) -> float:
+        """Stephenson's measure 3.3, the mean standard deviation."""
+        return self.variance.sqrt().mean().item()
+
+    @property
+    def mahalanobis(self) -> float | None:
+        """The squared Mahalanobis distance of the errors: the sum of the squared pivoted errors."""
+        return None if self.pivoted_errors is None else self.pivoted_errors.square().sum().item()
+
+    @property
+    def mahalanobis_reference(self) -> Any:
+        """Its SciPy distribution if the model is right: chi-squared, or a scaled F with Student-t predictions."""
+        if self.pivoted_errors is None or not (count := len(self.pivoted_errors)):
+            return None
+        dof = self.degrees_of_freedom
+        return stats.chi2(count) if math.isinf(dof) else stats.f(count, dof, scale=count * (1 - 2 / dof))
+
+    @property
+    def verdict(self) -> str:
+        """What the marginal errors say about the intervals, in a sentence."""
+        count, z = len(self.observed), self.standardized_errors[self._uncertain]
+        # Errors at nearby points are correlated, so a shortfall must be large as well as significant.
+        if self.coverage < 0.88 and stats.binom.cdf(round(self.coverage * count), count, 0.95) < 0.02:
+            return "Overconfident: too many outputs miss their intervals. Add runs where the errors are largest."
+        if len(z) < 8:
+            return "Too few uncertain points to judge the intervals."
+        if z.square().mean() < 0.3**2:
+            return "Cautious: the errors are much smaller than the intervals allow."
+        return "Consistent: the errors match the stated uncertainty."
+
+    def __repr__(self) -> str:
+        rows = {
+            "points": f"{len(self.observed)}",
+            "RMSE": f"{self.rmse:.3g}  (the outputs' standard deviation is {self.observed.std(correction=0):.3g})",
+            "95% coverage": f"{self.coverage:.1%}",
+            "log score": f"{self.log_score:.2f}",
+            "mean relative error": f"{self.relative_error:.3g}",
+            "mean standard deviation": f"{self.mean_stddev:.3g}",
+        }
+        if (reference := self.mahalanobis_reference) is not None:
+            low, high = reference.interval(0.95)
+            rows["Mahalanobis distance"] = f"{self.mahalanobis:.4g}  (95% reference range {low:.4g} to {high:.4g})"
+        return "\n".join([*(f"{name:<25}{value}" for name, value in rows.items()), self.verdict])

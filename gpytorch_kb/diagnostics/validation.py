@@ -1,0 +1,105 @@
+"""Validation on held-out runs, and by leaving one run out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from scipy.linalg import lapack
+from torch import Tensor
+
+from gpytorch_kb.algebra.gaussian import projected_precision
+from gpytorch_kb.algebra.posterior import Posterior
+from gpytorch_kb.algebra.rows import Segment
+from gpytorch_kb.diagnostics.report import Report
+from gpytorch_kb.inputs import ArrayLike, as_values, as_variances, require_same_index
+from gpytorch_kb.models.adapters import describe, new_run_variance, predict_any
+from gpytorch_kb.models.gp import KnownBoundaryGP
+from gpytorch_kb.models.prior import assimilate
+
+MOST_JOINT_POINTS = 2000
+
+
+def _pivoted_errors(errors: Tensor, covariance: Tensor, round_off: float) -> Tensor:
+    if covariance.diagonal().max() <= round_off:
+        return errors[:0]
+    root, pivots, rank, _ = lapack.dpstrf(covariance.cpu().numpy(), tol=round_off, lower=1)
+    ordered = errors[pivots[:rank].astype(int) - 1, None]
+    return torch.linalg.solve_triangular(errors.new_tensor(root[:rank, :rank]), ordered, upper=False)[:, 0]
+
+
+@torch.no_grad()
+def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None) -> Report:
+    """Compare a model's predictions with held-out runs.
+
+    Args:
+        model: A `KnownBoundaryGP`, or another single-output GP.
+        X: The `m x d` inputs. The joint measures use the first 2,000.
+        y: The `m` outputs.
+        variance: Their noise variances. Default: the model's own noise.
+
+    Example:
+        >>> X = torch.linspace(0, 3, 8, dtype=torch.float64)[:, None]
+        >>> model = KnownBoundaryGP(X, X.sin()).fit()
+        >>> validate(model, X[:-1] + 0.2, (X[:-1] + 0.2).sin()).rmse < 0.01
+        True
+    """
+    require_same_index(X, y, "y")
+    X = describe(model).points(X, "X")
+    if not len(X):
+        raise ValueError("X is empty. Give at least one held-out run, or use leave_one_out.")
+    y = as_values(y, "y", len(X)).to(X)
+    noise = as_variances(new_run_variance(model) if variance is None else variance, "variance", len(X)).to(X)
+    marginal, first = predict_any(model, X), slice(MOST_JOINT_POINTS)
+    covariance = predict_any(model, X[first], full_cov=True).covariance + noise[first].diag()
+    round_off = 1e-12 * covariance.diagonal().max() + 1e-20 * y.square().max()
+    if isinstance(model, KnownBoundaryGP):
+        process = model.emulator.process()
+        round_off += 30 * process.nugget * process.prior.scale * process.prior.variance([Segment(X[first])]).max()
+    pivoted = _pivoted_errors((marginal.mean - y)[first], covariance, round_off.item())
+    return Report(y, marginal.mean, marginal.variance, noise, marginal.degrees_of_freedom, pivoted)
+
+
+@torch.no_grad()
+def leave_one_out(model: KnownBoundaryGP) -> Report:
+    """Predict each run's value from the other runs, in closed form, with the hyperparameters unchanged.
+
+    A run's value and every derivative at its point are dropped together. The hyperparameters have
+    seen every run, so held-out runs are the sterner test.
+
+    Example:
+        >>> X = torch.linspace(0, 3, 8, dtype=torch.float64)[:, None]
+        >>> leave_one_out(KnownBoundaryGP(X, X.sin()).fit()).mean.shape
+        torch.Size([8])
+    """
+    if not isinstance(model, KnownBoundaryGP) or model.emulator.fantasies:
+        raise TypeError("leave_one_out takes a KnownBoundaryGP that is not a fantasy. For others, use BoTorch's loo_cv.")
+    emulator = model.emulator
+    runs, observations, valued = emulator.runs, emulator.observations, ~emulator.runs.Y.isnan()
+    full = model.predict(runs.X)
+    process = assimilate(Posterior(emulator.process().prior), observations, emulator.noise_of(torch.nan))
+    if valued.sum() < 2 or not process.layers or len(observations) <= process.layers[0].basis.shape[1]:
+        raise ValueError("Leaving one out needs two runs off the boundaries, and more than the trend has coefficients.")
+    (layer,), rows = process.layers, observations[observations.beside.argsort(stable=True)]
+    precision = projected_precision(layer.root, layer.basis, process.trend_covariance)
+    residual = layer.residual - layer.basis @ process.coefficients
+    weights = torch.linalg.solve_triangular(layer.root.T, residual[:, None], upper=True)[:, 0]
+
+    # A run that gives no row of its own, on a boundary or exactly repeated, is still known without it.
+    exact = valued & (runs.variance == 0)
+    _, place = runs.X.unique(dim=0, return_inverse=True)
+    repeated = exact & (place[exact].bincount(minlength=len(place))[place] > 1)
+    own = ((rows.kind == 0) & (rows.run >= 0)).nonzero()[:, 0]
+    own = own[~repeated[rows.run[own]]]
+    shifts, variances = weights[own] / precision.diagonal()[own], 1 / precision.diagonal()[own]
+    loose = (rows.run < 0).nonzero()[:, 0]
+    for k, row in enumerate(own if len(loose) or rows.kind.any() else ()):
+        same_point = loose[(rows.points[loose] == rows.points[row]).all(1)]
+        together = torch.cat([(rows.run == rows.run[row]).nonzero()[:, 0], same_point])
+        covariance = torch.linalg.inv(precision[together[:, None], together])[int((together == row).nonzero())]
+        shifts[k], variances[k] = covariance @ weights[together], covariance[together == row]
+    mean, variance = full.mean.clone(), full.variance.clone()
+    mean[rows.run[own]] = rows.values[own] - shifts
+    variance[rows.run[own]] = process.prior.scale * (variances - layer.noise[own]).clamp_min(0)
+    dof = max(full.degrees_of_freedom - 1, 3)
+    return Report(runs.Y[valued], mean[valued], variance[valued], emulator.run_variances(), dof)

@@ -1,0 +1,1 @@
+"""`KnownBoundaryGP`: its data, its fit, its predictions and its files."""

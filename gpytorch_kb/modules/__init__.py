@@ -1,0 +1,1 @@
+"""Thin GPyTorch modules over the algebra, and their link to BoTorch's transforms."""

@@ -1,0 +1,215 @@
+"""Pictures of emulators, designs and validations. Each takes and returns matplotlib axes.
+
+matplotlib comes with the `plot` extra.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from gpytorch_kb.diagnostics import Report
+from gpytorch_kb.inputs import ArrayLike, Column, as_columns, as_points, as_values, as_wrt, column_index, column_label
+from gpytorch_kb.models.adapters import Description, describe, predict_any
+from gpytorch_kb.models.gp import KnownBoundaryGP
+
+__all__ = ["plot_band", "plot_design", "plot_slice", "plot_validation"]
+
+Truth = Callable[[Tensor], ArrayLike]
+_BOUNDARY = {"color": "crimson", "linewidth": 3, "clip_on": False, "zorder": 3}
+
+
+def _panels(axes: Sequence[Axes] | Axes | None, count: int) -> list[Axes]:
+    if axes is None:
+        axes = pyplot.subplots(1, count, figsize=(4.3 * count, 3.6), layout="constrained")[1]
+    panels = list(np.ravel(np.asarray(axes, dtype=object)))
+    if len(panels) != count:
+        raise ValueError(f"This plot has {count} panels, but {len(panels)} axes were passed.")
+    return panels
+
+
+def _indices(columns: Iterable[Column] | Column, count: int, found: Description) -> list[int]:
+    indices = [column_index(c, "The plot", found.X.shape[1], found.names) for c in as_columns(columns, "The plot")]
+    if len(set(indices)) != count or len(indices) != count:
+        raise ValueError(f"This plot needs {count} different columns, not {columns!r}.")
+    return indices
+
+
+def _anchor(at: Mapping[Column, float] | ArrayLike, found: Description) -> Tensor:
+    """The point that the plot passes through: by default the middle of the bounds."""
+    if at is not None and not isinstance(at, Mapping):
+        return as_points(at, "at", found.X.shape[1], found.names)[0].to(found.X)
+    point = found.bounds.mean(0)
+    for column, value in (at or {}).items():
+        point[_indices(column, 1, found)] = float(value)
+    return point
+
+
+def _frame(ax: Axes, found: Description, columns: list[int], through: Tensor | None) -> None:
+    """Label the axes, and draw the boundaries that meet the slice through a point, or all of them."""
+    for column, set_label, set_limits in zip(columns, (ax.set_xlabel, ax.set_ylabel), (ax.set_xlim, ax.set_ylim), strict=False):
+        set_label(column_label(column, found.names), parse_math=False)
+        set_limits(*found.bounds[:, column].tolist())
+    for boundary in found.boundaries:
+        place = [boundary.fixed.get(column) for column in columns]
+        meets = through is None or all(through[c] == at for c, at in boundary.fixed.items() if c not in columns)
+        inside = all(found.bounds[0, c] <= at <= found.bounds[1, c] for c, at in boundary.fixed.items() if c in columns)
+        style: dict[str, Any] = {**_BOUNDARY, "linestyle": "--" if boundary.wrt else "-"}
+        if not (meets and inside):
+            continue
+        if len(place) == 2 and None not in place:
+            ax.plot(*place, marker="s", **style)
+        elif place[0] is not None:
+            ax.axvline(place[0], **style)
+        elif place[-1] is not None:
+            ax.axhline(place[-1], **style)
+
+
+def _draw_runs(ax: Axes, X: Tensor, columns: list[int], color: str = "black") -> None:
+    ax.scatter(*X[:, columns].T.cpu(), s=22, c=color, edgecolors="white", linewidths=0.6, zorder=4)
+
+
+def plot_slice(
+    model: Any,
+    columns: Sequence[Column] = (0, 1),
+    at: Mapping[Column, float] | ArrayLike = None,
+    truth: Truth | None = None,
+    axes: Sequence[Axes] | None = None,
+    bounds: ArrayLike = None,
+    resolution: int = 60,
+) -> list[Axes]:
+    """The mean, the standard deviation and, given the truth, the standardised error on a 2-D slice.
+
+    Boundaries that meet the slice are red, and every run is drawn where it projects onto it.
+
+    Args:
+        model: Any single-output GP.
+        columns: The two columns that vary, by index or name.
+        at: The other columns' values, as a dict or a whole point. Default: the middle of the bounds.
+        truth: The simulator, from `m x d` tensors to `m` values.
+        axes: Two axes, or three with `truth`.
+        bounds: The `2 x d` box. Default: the model's.
+        resolution: The grid points along each side.
+
+    Example:
+        >>> from gpytorch_kb.test_functions import Toy2D
+        >>> problem = Toy2D()
+        >>> model = KnownBoundaryGP(None, None, problem.boundaries, bounds=problem.bounds).fit()
+        >>> [ax.get_title() for ax in plot_slice(model, truth=problem)]
+        ['Mean', 'Standard deviation', 'Standardised error']
+    """
+    found = describe(model, bounds)
+    varied, through = _indices(columns, 2, found), _anchor(at, found)
+    sides = [torch.linspace(*found.bounds[:, column].tolist(), resolution, dtype=torch.float64) for column in varied]
+    points = through.repeat(resolution**2, 1)
+    points[:, varied] = torch.cartesian_prod(*sides).to(points)
+    prediction = predict_any(model, points)
+    fields: list[tuple[str, Tensor, dict[str, Any]]] = [
+        ("Mean", prediction.mean, {"levels": 16, "cmap": "viridis"}),
+        ("Standard deviation", prediction.stddev, {"levels": 16, "cmap": "Blues"}),
+    ]
+    if truth is not None:
+        observed = as_values(truth(points.clone()), "The truth", len(points)).to(points)
+        report = Report(observed, prediction.mean, prediction.variance, 0 * observed, prediction.degrees_of_freedom)
+        scale = {"levels": np.arange(-3.25, 3.5, 0.5), "cmap": "PuOr", "extend": "both"}
+        fields.append(("Standardised error", report.standardized_errors, scale))
+    panels = _panels(axes, len(fields))
+    for ax, (title, values, style) in zip(panels, fields, strict=True):
+        filled = ax.contourf(*sides, values.view(resolution, resolution).T.cpu(), **style)
+        ax.figure.colorbar(filled, ax=ax, ticks=range(-3, 4) if "extend" in style else None)
+        ax.set_title(title)
+        _draw_runs(ax, found.X, varied)
+        _frame(ax, found, varied, through)
+    return panels
+
+
+def plot_band(
+    model: Any,
+    column: Column = 0,
+    wrt: Iterable[Column] = (),
+    at: Mapping[Column, float] | ArrayLike = None,
+    truth: Truth | None = None,
+    ax: Axes | None = None,
+    bounds: ArrayLike = None,
+) -> Axes:
+    """The mean and 95% interval of the value, or of the derivative `wrt`, along one column.
+
+    `truth` gives the same quantity. Observations on the line are drawn. The rest is as for `plot_slice`.
+
+    Example:
+        >>> X = torch.linspace(0, 3, 5, dtype=torch.float64)[:, None]
+        >>> plot_band(KnownBoundaryGP(X, X.sin()).fit(), wrt=(0,), truth=torch.cos).get_ylabel()
+        'df / dx0'
+    """
+    found = describe(model, bounds)
+    (varied,), through, wrt = _indices(column, 1, found), _anchor(at, found), as_wrt(wrt, found.X.shape[1], found.names)
+    ours = isinstance(model, KnownBoundaryGP)
+    if wrt and not ours:
+        raise TypeError("Plotting a derivative needs a KnownBoundaryGP.")
+    line = torch.linspace(*found.bounds[:, varied].tolist(), 400, dtype=torch.float64)
+    points = through.repeat(len(line), 1)
+    points[:, varied] = line
+    prediction = model.predict(points, wrt) if ours else predict_any(model, points)
+    (ax,) = _panels(ax, 1)
+    ax.fill_between(line, *(end.cpu() for end in prediction.interval(0.95)), alpha=0.25, linewidth=0, label="95% interval")
+    ax.plot(line, prediction.mean.cpu(), label="Mean")
+    if truth is not None:
+        ax.plot(line, as_values(truth(points.clone()), "The truth", len(points)).cpu(), "k--", linewidth=1, label="Truth")
+    if ours and wrt in (seen := model.emulator.observations).wrts:
+        others = [c for c in range(len(through)) if c != varied]
+        seen = seen[(seen.kind == seen.wrts.index(wrt)) & (seen.points[:, others] == through[others]).all(1)]
+        ax.scatter(seen.points[:, varied].cpu(), seen.values.cpu(), s=22, c="black", zorder=4)
+    _frame(ax, found, [varied], through)
+    below = " ".join(f"d{column_label(c, found.names)}" for c in wrt)
+    ax.set_ylabel(f"d{len(wrt) if len(wrt) > 1 else ''}f / {below}" if wrt else "f", parse_math=False)
+    ax.legend(fontsize="small")
+    return ax
+
+
+def plot_design(model: Any, X: ArrayLike, columns: Sequence[Column] = (0, 1), ax: Axes | None = None) -> Axes:
+    """A proposed `n x d` design in blue, with the model's runs in black and its boundaries in red, in two columns.
+
+    Example:
+        >>> plot_design(KnownBoundaryGP(None, None, bounds=[[0, 0], [1, 1]]), torch.rand(5, 2)).get_xlabel()
+        'x0'
+    """
+    found = describe(model)
+    shown, (ax,) = _indices(columns, 2, found), _panels(ax, 1)
+    _draw_runs(ax, found.X, shown)
+    _draw_runs(ax, found.points(X, "X"), shown, "tab:blue")
+    _frame(ax, found, shown, None)
+    return ax
+
+
+def plot_validation(report: Report, axes: Sequence[Axes] | None = None) -> list[Axes]:
+    """Three panels: predictions against outputs, standardised errors, and pivoted errors or else a normal Q-Q plot.
+
+    Example:
+        >>> from gpytorch_kb.diagnostics import leave_one_out
+        >>> X = torch.linspace(0, 3, 8, dtype=torch.float64)[:, None]
+        >>> len(plot_validation(leave_one_out(KnownBoundaryGP(X, X.sin()).fit())))
+        3
+    """
+    agreement, errors, joint = panels = _panels(axes, 3)
+    observed, mean, z = report.observed.cpu(), report.mean.cpu(), report.standardized_errors.cpu()
+    agreement.errorbar(observed, mean, 2 * (report.variance + report.noise).sqrt().cpu(), fmt=".", elinewidth=0.6)
+    agreement.axline((mean.mean().item(),) * 2, slope=1, color="grey", linewidth=0.8)
+    agreement.set(xlabel="Simulator", ylabel="Prediction, with 2 standard deviations")
+    errors.plot(mean, z, ".")
+    errors.set(xlabel="Prediction", ylabel="Standardised error")
+    if report.pivoted_errors is None:
+        joint.plot(torch.special.ndtri((torch.arange(len(z)) + 0.5) / len(z)), z.sort().values, ".")
+        joint.axline((0, 0), slope=1, color="grey", linewidth=0.8)
+        joint.set(xlabel="Normal quantile", ylabel="Standardised error")
+    else:
+        joint.plot(report.pivoted_errors.cpu(), ".")
+        joint.set(xlabel="Pivoting order", ylabel="Pivoted Cholesky error")
+    for ax in (errors,) if report.pivoted_errors is None else (errors, joint):
+        ax.axhspan(-2, 2, color="grey", alpha=0.15, linewidth=0)
+    return panels
