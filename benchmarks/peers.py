@@ -35,7 +35,9 @@ def scikit_learn(X, y, problem):
     dim = X.shape[1]
     kernel = ConstantKernel(1.0, (1e-2, 1e5)) * RBF(np.full(dim, 0.5 * dim**0.5), (3e-2, 1e3))
     restarts = 4 if len(X) < 180 else 1
-    model = GaussianProcessRegressor(kernel, alpha=1e-8, normalize_y=True, n_restarts_optimizer=restarts, random_state=0)
+    model = GaussianProcessRegressor(
+        kernel, alpha=1e-8, normalize_y=True, n_restarts_optimizer=restarts, random_state=0
+    )
     model.fit(to_unit(X, problem), y)
 
     def predict(points):

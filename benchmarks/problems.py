@@ -39,7 +39,9 @@ def final_state(slope, start, end):
     def flat_slope(t, state):
         return np.ravel(slope(t, state.reshape(start.shape)))
 
-    return solve_ivp(flat_slope, (0, end), start.ravel(), "DOP853", [end], rtol=1e-11, atol=1e-13).y.reshape(start.shape)
+    return solve_ivp(flat_slope, (0, end), start.ravel(), "DOP853", [end], rtol=1e-11, atol=1e-13).y.reshape(
+        start.shape
+    )
 
 
 def black_scholes_call(spot, variance, rate_time, dividend_time=0.0, strike=100.0):

@@ -42,7 +42,9 @@ class qIntegratedVarianceReduction(AcquisitionFunction):
         torch.Size([5])
     """
 
-    def __init__(self, model: Model, mc_points: Tensor, X_pending: Tensor | None = None, gradients: bool = False) -> None:
+    def __init__(
+        self, model: Model, mc_points: Tensor, X_pending: Tensor | None = None, gradients: bool = False
+    ) -> None:
         super().__init__(model)
         self.mc_points = integration_points(model, mc_points, 1024, seed=0)
         self._criterion = IntegratedVariance(model, variance_process(model), self.mc_points, gradients)

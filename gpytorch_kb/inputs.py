@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -30,7 +31,7 @@ def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
     if tensor.is_complex():
         raise TypeError(f"{name} is complex. Emulate its real and imaginary parts separately.")
     tensor = tensor.to(torch.float64)
-    if not tensor.sum().isfinite():
+    if not math.isfinite(tensor.sum()):
         bad = tensor.isinf() if allow_nan else ~tensor.isfinite()
         if bad.any():
             raise ValueError(
@@ -67,9 +68,7 @@ def as_points(
     if points.ndim < 2:
         points = points.reshape(-1, dim if dim and points.numel() in (0, dim) else 1)
     if points.ndim > 2 or points.shape[1] == 0 or (dim is not None and points.shape[1] != dim):
-        raise ValueError(
-            f"{name} has shape {tuple(np.shape(data))}, but needs (n, {dim or 'd'}): a row per point, a column per input."
-        )
+        raise ValueError(f"{name} has shape {tuple(np.shape(data))}, but needs (n, {dim or 'd'}): one row per point.")
     return points
 
 
@@ -152,4 +151,6 @@ def require_same_index(inputs: ArrayLike, outputs: ArrayLike, name: str) -> None
     if hasattr(inputs, "iloc") and hasattr(outputs, "iloc"):
         first, second = inputs.index, outputs.index
         if not first.equals(second) and len(first) == len(second) and first.isin(second).all():
-            raise ValueError(f"{name} has the inputs' row labels in another order. Align them: outputs.loc[inputs.index].")
+            raise ValueError(
+                f"{name} has the inputs' row labels in another order. Align them: outputs.loc[inputs.index]."
+            )

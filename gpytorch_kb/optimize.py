@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -18,36 +19,39 @@ def _scipy_threads() -> Any:
     return ThreadpoolController().select(internal_api="openblas")
 
 
+class _Converged(Exception):
+    pass
+
+
 def minimize(
-    loss: Callable[[Tensor], Tensor], start: Tensor, lower: Any, upper: Any, steps: int, tolerance: float
+    loss: Callable[[Tensor], Tensor], start: Tensor, lower: Any, upper: Any, evaluations: int, tolerance: float
 ) -> tuple[Tensor, float]:
-    """The best point seen and its loss. It stops once three steps in a row together gain less than `tolerance`."""
-    best, least, history = start, np.inf, []
+    """The best point seen and its loss. It stops once four evaluations in a row together gain less than `tolerance`."""
+    best, records, scale = start, [np.inf], 0.0
 
     def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best, least
+        nonlocal best, scale
         with torch.enable_grad():
             point = start.new_tensor(flat).view_as(start).requires_grad_()
             value = loss(point)
             slopes = torch.autograd.grad(value, point)[0] if value.requires_grad else torch.zeros_like(point)
-        if value.item() < least:
-            best, least = point.detach(), value.item()
-        return value.item(), slopes.nan_to_num(0.0, 0.0, 0.0).flatten().cpu().numpy()
+        gradient = slopes.nan_to_num(0.0, 0.0, 0.0).flatten().cpu().numpy()
+        best = point.detach() if value.item() < records[-1] else best
+        records.append(min(records[-1], value.item()))
+        if len(records) > evaluations or (len(records) > 6 and records[-5] - records[-1] < tolerance):
+            raise _Converged
+        # Within a box, L-BFGS-B's first step is the whole gradient. This makes it one unit long.
+        scale = scale or float(np.linalg.norm(gradient)) or 1.0
+        return value.item() / scale, gradient / scale
 
-    def stop_when_flat(intermediate_result: Any) -> None:
-        history.append(intermediate_result.fun)
-        if len(history) > 3 and history[-4] - history[-1] < tolerance:
-            raise StopIteration
-
-    options = {"maxiter": steps, "maxfun": steps + steps // 4 + 3, "maxls": 6, "maxcor": 30, "ftol": 0, "gtol": tolerance}
-    with _scipy_threads().limit(limits=1):  # Its idle threads would spin on torch's cores.
+    # SciPy's idle threads would spin on torch's cores.
+    with _scipy_threads().limit(limits=1), contextlib.suppress(_Converged):
         scipy.optimize.minimize(
             value_and_gradient,
             start.flatten().cpu().numpy(),
             jac=True,
             method="L-BFGS-B",
             bounds=scipy.optimize.Bounds(lower, upper),
-            callback=stop_when_flat,
-            options=options,
+            options={"maxcor": 30, "ftol": 0, "gtol": 1e-10},
         )
-    return best, least
+    return best, records[-1]

@@ -53,7 +53,9 @@ def _anchor(at: Mapping[Column, float] | ArrayLike, found: Description) -> Tenso
 
 def _frame(ax: Axes, found: Description, columns: list[int], through: Tensor | None) -> None:
     """Label the axes, and draw the boundaries that meet the slice through a point, or all of them."""
-    for column, set_label, set_limits in zip(columns, (ax.set_xlabel, ax.set_ylabel), (ax.set_xlim, ax.set_ylim), strict=False):
+    for column, set_label, set_limits in zip(
+        columns, (ax.set_xlabel, ax.set_ylabel), (ax.set_xlim, ax.set_ylim), strict=False
+    ):
         set_label(column_label(column, found.names), parse_math=False)
         set_limits(*found.bounds[:, column].tolist())
     for boundary in found.boundaries:
@@ -157,10 +159,14 @@ def plot_band(
     points[:, varied] = line
     prediction = model.predict(points, wrt) if ours else predict_any(model, points)
     (ax,) = _panels(ax, 1)
-    ax.fill_between(line, *(end.cpu() for end in prediction.interval(0.95)), alpha=0.25, linewidth=0, label="95% interval")
+    ax.fill_between(
+        line, *(end.cpu() for end in prediction.interval(0.95)), alpha=0.25, linewidth=0, label="95% interval"
+    )
     ax.plot(line, prediction.mean.cpu(), label="Mean")
     if truth is not None:
-        ax.plot(line, as_values(truth(points.clone()), "The truth", len(points)).cpu(), "k--", linewidth=1, label="Truth")
+        ax.plot(
+            line, as_values(truth(points.clone()), "The truth", len(points)).cpu(), "k--", linewidth=1, label="Truth"
+        )
     if ours and wrt in (seen := model.emulator.observations).wrts:
         others = [c for c in range(len(through)) if c != varied]
         seen = seen[(seen.kind == seen.wrts.index(wrt)) & (seen.points[:, others] == through[others]).all(1)]

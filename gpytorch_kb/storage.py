@@ -36,7 +36,9 @@ def read(path: str | os.PathLike, kind: str, version: int) -> dict[str, Any]:
         data.seek(0)
         content = torch.load(data, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise ValueError(f"{path} is damaged, truncated, or not a {kind} file. Restore it, or check the path.") from error
+        raise ValueError(
+            f"{path} is damaged, truncated, or not a {kind} file. Restore it, or check the path."
+        ) from error
     if not isinstance(content, dict) or content.get("format") != kind:
         raise ValueError(f"{path} is not a {kind} file. Check the path.")
     if content["version"] > version:

@@ -14,7 +14,9 @@ RAW_BOUNDS = torch.tensor([[2.0, -30.0], [6.0, 10.0]], dtype=torch.float64)
 def close(actual, expected, atol=1e-10, rtol=0.0):
     actual = torch.as_tensor(actual, dtype=torch.float64).detach()
     expected = torch.as_tensor(expected, dtype=torch.float64).detach()
-    torch.testing.assert_close(actual, expected.expand_as(actual) if expected.ndim == 0 else expected, atol=atol, rtol=rtol)
+    torch.testing.assert_close(
+        actual, expected.expand_as(actual) if expected.ndim == 0 else expected, atol=atol, rtol=rtol
+    )
 
 
 def unit_box(dim):
@@ -23,7 +25,9 @@ def unit_box(dim):
 
 def points(count, bounds, seed=0):
     bounds = unit_box(bounds) if isinstance(bounds, int) else bounds
-    return bounds[0] + (bounds[1] - bounds[0]) * torch.from_numpy(qmc.LatinHypercube(bounds.shape[1], rng=seed).random(count))
+    return bounds[0] + (bounds[1] - bounds[0]) * torch.from_numpy(
+        qmc.LatinHypercube(bounds.shape[1], rng=seed).random(count)
+    )
 
 
 def raw_simulator(X):
@@ -53,7 +57,12 @@ def rbf(lengthscale, outputscale=1.0, base=None):
 def single_task(count=12, **options):
     X = points(count, RAW_BOUNDS)
     mean, covar = pair(RAW_BOUNDARIES, rbf([0.35, 0.35]))
-    options = {"input_transform": Normalize(2, bounds=RAW_BOUNDS), "mean_module": mean, "covar_module": covar, **options}
+    options = {
+        "input_transform": Normalize(2, bounds=RAW_BOUNDS),
+        "mean_module": mean,
+        "covar_module": covar,
+        **options,
+    }
     return SingleTaskGP(X, raw_simulator(X)[:, None], **options)
 
 

@@ -32,7 +32,12 @@ def stationary(kernel, lengthscale):
     def covariance(column, first, second):
         length, order = mp.mpf(float(lengthscale[column])), first[1] + second[1]
         offset = (mp.mpf(first[0]) - mp.mpf(second[0])) / length
-        return (-1) ** second[1] * (-1 if offset < 0 else 1) ** order * _profile(kernel, order)(abs(offset)) / length**order
+        return (
+            (-1) ** second[1]
+            * (-1 if offset < 0 else 1) ** order
+            * _profile(kernel, order)(abs(offset))
+            / length**order
+        )
 
     return covariance
 
@@ -63,7 +68,9 @@ class Wave:
         total = 0
         for slopes, wave, phase in ((self.a, mp.sin, 0.3), (self.b, mp.cos, 0)):
             angle = sum(mp.mpf(s) * at + order * mp.pi / 2 for s, (at, order) in zip(slopes, row, strict=True))
-            total += mp.fprod(mp.mpf(s) ** order for s, (_, order) in zip(slopes, row, strict=True)) * wave(angle + phase)
+            total += mp.fprod(mp.mpf(s) ** order for s, (_, order) in zip(slopes, row, strict=True)) * wave(
+                angle + phase
+            )
         return total
 
 
@@ -87,13 +94,17 @@ class Oracle:
     def _known(self, row):
         """Boundary rows and their kriging weights. A random one on each boundary should get none."""
         choices = [{own, *(plane[c] for plane in self.planes if c in plane)} for c, own in enumerate(row)]
-        rows = {r for r in itertools.product(*choices) if any(all(r[c] == s for c, s in p.items()) for p in self.planes)}
+        rows = {
+            r for r in itertools.product(*choices) if any(all(r[c] == s for c, s in p.items()) for p in self.planes)
+        }
         random = np.random.default_rng(0)
         rows |= {tuple(plane.get(c, (random.random(), 0)) for c in range(len(row))) for plane in self.planes}
         rows = sorted(rows)
         if not rows:
             return []
-        weights = mp.lu_solve(mp.matrix([[self.base(a, b) for b in rows] for a in rows]), [self.base(row, a) for a in rows])
+        weights = mp.lu_solve(
+            mp.matrix([[self.base(a, b) for b in rows] for a in rows]), [self.base(row, a) for a in rows]
+        )
         return list(zip(rows, weights, strict=True))
 
     def prior(self, first, second):

@@ -54,13 +54,19 @@ ACQUISITIONS = {
     "qLogEI": (1, lambda m: acq.qLogExpectedImprovement(m, Y.max(), sampler())),
     "qLogEI, q = 2": (2, lambda m: acq.qLogExpectedImprovement(m, Y.max(), sampler())),
     "qLogNEI": (1, lambda m: acq.qLogNoisyExpectedImprovement(m, torch.cat([X, best_on_boundaries(m)[0]]), sampler())),
-    "qLogNEI, unpruned": (2, lambda m: acq.qLogNoisyExpectedImprovement(m, torch.cat([X, ON]), sampler(), prune_baseline=False)),
+    "qLogNEI, unpruned": (
+        2,
+        lambda m: acq.qLogNoisyExpectedImprovement(m, torch.cat([X, ON]), sampler(), prune_baseline=False),
+    ),
     "qUCB": (1, lambda m: acq.qUpperConfidenceBound(m, 2.0, sampler())),
     "qKG": (1, lambda m: acq.qKnowledgeGradient(m, num_fantasies=4)),
     "qNegIntegratedPosteriorVariance": (2, lambda m: acq.qNegIntegratedPosteriorVariance(m, SPREAD)),
     "MES": (1, lambda m: qMaxValueEntropy(m, SPREAD, num_fantasies=2, num_mv_samples=4, num_y_samples=16)),
     "GIBBON": (1, lambda m: qLowerBoundMaxValueEntropy(m, SPREAD)),
-    "JES": (1, lambda m: qJointEntropySearch(m, *get_optimal_samples(m, RAW_BOUNDS, 3, raw_samples=32, num_restarts=2))),
+    "JES": (
+        1,
+        lambda m: qJointEntropySearch(m, *get_optimal_samples(m, RAW_BOUNDS, 3, raw_samples=32, num_restarts=2)),
+    ),
     "qLogNEHVI": (1, lambda m: qLogNoisyExpectedHypervolumeImprovement(ModelListGP(m, m), [15.0, 15.0], X, sampler())),
     "constraints": (
         1,
@@ -98,7 +104,9 @@ def test_gradients_flow_through_fantasies(kind):
 @pytest.mark.parametrize("kind", [*KINDS, "Matern"])
 def test_sample_paths_obey_the_boundaries_and_match_the_posterior(kind):
     mean, covar = pair(RAW_BOUNDARIES, ProductMaternKernel(2.5, 2))
-    model = single_task(6, mean_module=mean, covar_module=ScaleKernel(covar).double()) if kind == "Matern" else fitted(kind)
+    model = (
+        single_task(6, mean_module=mean, covar_module=ScaleKernel(covar).double()) if kind == "Matern" else fitted(kind)
+    )
     paths, posterior = draw_matheron_paths(model, torch.Size([512])), model.posterior(SPREAD)
     close(paths(ON), raw_simulator(ON).expand(512, -1), 1e-9)
     z = (paths(SPREAD) - posterior.mean[:, 0]) / posterior.variance[:, 0].sqrt()
@@ -121,7 +129,11 @@ def test_batch_cross_validation(kind):
     folds, options, batch = gen_loo_cv_folds(X, Y[:, None]), {"boundaries": RAW_BOUNDARIES}, torch.Size([6])
     if kind == "SingleTaskGP":
         covar = BoundaryAdjustedKernel(RBFKernel(ard_num_dims=2, batch_shape=batch), RAW_BOUNDARIES)
-        options = {"covar_module": covar, "mean_module": KnownBoundaryMean(None, covar), "input_transform": Normalize(2, bounds=RAW_BOUNDS)}
+        options = {
+            "covar_module": covar,
+            "mean_module": KnownBoundaryMean(None, covar),
+            "input_transform": Normalize(2, bounds=RAW_BOUNDS),
+        }
     if kind == "with gradients":
         options["train_dY"] = gen_loo_cv_folds(GRADIENTS, Y[:, None]).train_X
     model_class = SingleTaskGP if kind == "SingleTaskGP" else KnownBoundaryGP
@@ -136,7 +148,13 @@ def test_closed_form_cross_validation(gradients):
     from gpytorch_kb import Derivatives
 
     slopes = [] if gradients is None else [Derivatives(X, gradients[:, c], (c,)) for c in range(2)]
-    options = {"boundaries": RAW_BOUNDARIES, "derivatives": slopes, "lengthscale": [1.0, 10.0], "outputscale": 9.0, "trend": 25.0}
+    options = {
+        "boundaries": RAW_BOUNDARIES,
+        "derivatives": slopes,
+        "lengthscale": [1.0, 10.0],
+        "outputscale": 9.0,
+        "trend": 25.0,
+    }
     found = loo_cv(KnownBoundaryGP(X, Y, **options), observation_noise=False).posterior
     expected = KnownBoundaryGP(X[1:], Y[1:], **options).predict(X[:1])
     close(found.mean[0, 0], expected.mean, 1e-7)

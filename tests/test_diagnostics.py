@@ -7,7 +7,7 @@ from oracle import Wave
 from scipy import stats
 
 from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
-from gpytorch_kb.design import v_optimal
+from gpytorch_kb.design import integrated_variance, v_optimal
 from gpytorch_kb.diagnostics import implausibility, leave_one_out, validate
 
 WAVE, X, NEW = Wave(2), points(8, 2), points(6, 2, 1)
@@ -29,7 +29,9 @@ def test_leave_one_out_equals_rebuilding(case):
         }.get(case, {})
         return KnownBoundaryGP(inputs[keep], values[keep], EDGE, bounds=unit_box(2), **options, **hyperparameters)
 
-    model = build(torch.ones(11, dtype=torch.bool), **({"lengthscale": 0.3} if case in ("gradients", "curvatures") else {})).fit()
+    model = build(
+        torch.ones(11, dtype=torch.bool), **({"lengthscale": 0.3} if case in ("gradients", "curvatures") else {})
+    ).fit()
     report = leave_one_out(model)
     for run in range(11):
         expected = build(torch.arange(11) != run, **model.hyperparameters).predict(inputs[run])
@@ -44,7 +46,9 @@ def test_the_reference_distributions_hold_on_draws_from_the_model(student):
     prior = KnownBoundaryGP(None, None, boundaries, **FIXED).predict(torch.cat([X, NEW]), full_cov=True)
     quantiles, pivoted, left_out, covered = [], [], [], []
     for draw in torch.distributions.MultivariateNormal(prior.mean, prior.covariance).sample((200,)):
-        model = KnownBoundaryGP(X, draw[:8], boundaries, kernel="rbf", **{**FIXED, "outputscale": None if student else 1.5}).fit()
+        model = KnownBoundaryGP(
+            X, draw[:8], boundaries, kernel="rbf", **{**FIXED, "outputscale": None if student else 1.5}
+        ).fit()
         report = validate(model, NEW, draw[8:])
         quantiles.append(report.mahalanobis_reference.cdf(report.mahalanobis))
         pivoted.append(report.pivoted_errors)
@@ -95,12 +99,18 @@ def test_implausibility_and_the_next_wave():
     other, many = Wave(2, 1), points(400, 2, 3)
     first, second = KnownBoundaryGP(X, WAVE(X), EDGE).fit(), KnownBoundaryGP(X, other(X)).fit()
     observed = [WAVE(NEW[0]).item(), other(NEW[0]).item()]
-    each = [(m.predict(many).mean - z).abs() / (m.predict(many).variance + v).sqrt() for m, z, v in ((first, observed[0], 3e-4), (second, observed[1], 4e-4))]
+    each = [
+        (m.predict(many).mean - z).abs() / (m.predict(many).variance + v).sqrt()
+        for m, z, v in ((first, observed[0], 3e-4), (second, observed[1], 4e-4))
+    ]
     close(implausibility(first, many, observed[0], 1e-4, 2e-4), each[0])
     worst = implausibility(ModelListGP(first, second), many, observed, [1e-4, 2e-4], 2e-4)
     close(worst, torch.maximum(*each))
     assert implausibility(first, EDGE[0].project(NEW), WAVE(EDGE[0].project(NEW))[0]).isfinite().all()
     assert 0 < (worst < 3).sum() < 200
-    assert torch.cdist(v_optimal(first, 2, mc_points=many[worst < 3]), many[worst < 3]).amin(1).max() < 0.15
+    targeted, general = v_optimal(first, 2, mc_points=many[worst < 3]), v_optimal(first, 2)
+    assert integrated_variance(first, targeted, mc_points=many[worst < 3]) < integrated_variance(
+        first, general, mc_points=many[worst < 3]
+    )
     with pytest.raises(ValueError, match="observed"):
         implausibility(ModelListGP(first, second), many, 1.0)

@@ -8,7 +8,9 @@ from gpytorch_kb.test_functions import Toy3D
 
 PROBLEM = Toy3D()
 X = points(10, PROBLEM.bounds)
-MODEL = KnownBoundaryGP(X, PROBLEM(X), PROBLEM.boundaries, bounds=PROBLEM.bounds, lengthscale=[2, 0.3, 2], outputscale=2.0)
+MODEL = KnownBoundaryGP(
+    X, PROBLEM(X), PROBLEM.boundaries, bounds=PROBLEM.bounds, lengthscale=[2, 0.3, 2], outputscale=2.0
+)
 
 
 @pytest.fixture(autouse=True)

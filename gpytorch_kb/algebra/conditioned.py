@@ -13,7 +13,7 @@ from gpytorch_kb.algebra.factors import Factor, Gaussian, Pin, Stationary
 from gpytorch_kb.algebra.groups import GroupAlgebra
 from gpytorch_kb.algebra.rows import Pair, Rows, Segment, join, pad_one, restrict, row_kronecker
 from gpytorch_kb.algebra.series import gaussian_sites
-from gpytorch_kb.algebra.sites import AnchoredSites, FadedSites, OneSite, Sites, with_lengthscale
+from gpytorch_kb.algebra.sites import AnchoredSites, OneSite, Sites, SlackSites, with_lengthscale
 from gpytorch_kb.algebra.warp import Warp, Warped
 from gpytorch_kb.boundaries.layout import Block, Layout
 from gpytorch_kb.inputs import Wrt
@@ -44,7 +44,7 @@ class ConditionedKernel:
         layout: The boundaries.
         locations: `site_locations`, in the units of the points.
         warp: Applied to the points before the factors see them.
-        reach: For each column, the share of its lengthscale over which its boundaries' values carry.
+        slack: The share of the boundaries' values that fades within a layer, and its `1 x d` thickness.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class ConditionedKernel:
         layout: Layout,
         locations: Tensor,
         warp: Warp | None = None,
-        reach: Tensor | None = None,
+        slack: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         self.factors, self.layout, self.warp = factors, layout, warp
         self._site_amplitudes: dict[Block, Tensor] = {}
@@ -67,9 +67,9 @@ class ConditionedKernel:
             for site in block.sites:
                 factor.require_smooth(site.wrt)
             sites[block] = _sites(factor, block, locations[..., own, :])
-            if reach is not None and isinstance(factor, Stationary):
-                short = _sites(with_lengthscale(factor, factor.lengthscale * reach), block, locations[..., own, :])
-                sites[block] = FadedSites(sites[block], short)
+            if slack is not None and isinstance(factor, Stationary):
+                layer = _sites(with_lengthscale(factor, slack[1]), block, locations[..., own, :])
+                sites[block] = SlackSites(sites[block], layer, slack[0])
             if warped:
                 self._site_amplitudes[block] = warped.amplitude(block.columns)[own]
         self.groups = [GroupAlgebra(group, [sites[block] for block in group.blocks]) for group in layout.groups]
@@ -125,7 +125,9 @@ class Session:
         pair = self._pair(left.points, right.points, diag)
         terms = []
         for wrt1, scale1 in self._expand(left, first.wrt):
-            across = [pair(wrt1, wrt2) * (s if diag else s[..., None, :]) for wrt2, s in self._expand(right, second.wrt)]
+            across = [
+                pair(wrt1, wrt2) * (s if diag else s[..., None, :]) for wrt2, s in self._expand(right, second.wrt)
+            ]
             terms.append(reduce(add, across) * (scale1 if diag else scale1[..., None]))
         return reduce(add, terms)
 
@@ -174,7 +176,11 @@ class Interpolation:
         """
         for weights in self.by_group:
             grid = values.unflatten(-2, (1 + weights.shape[-1], -1))
-            values = (pad_one(-weights)[..., None, None] * grid).sum(-3)
+            if weights.shape[-1] == 1:  # The usual case, in one pass.
+                own, projected = grid.unbind(-3)
+                values = torch.addcmul(own, weights[..., None], projected, value=-1)
+            else:
+                values = (pad_one(-weights)[..., None, None] * grid).sum(-3)
         return values[..., 0, :]
 
     def remainder_of_one(self) -> Tensor:

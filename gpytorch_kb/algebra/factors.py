@@ -18,7 +18,7 @@ from numpy.polynomial import Polynomial
 from scipy.special import stdtrit
 from torch import Tensor
 
-from gpytorch_kb.algebra.rows import Pair, as_pair, inner, restrict, take
+from gpytorch_kb.algebra.rows import Pair, as_pair, inner, restrict, take, total
 from gpytorch_kb.inputs import Wrt
 
 
@@ -27,6 +27,12 @@ class Pin(NamedTuple):
 
     columns: tuple[int, ...]
     site: Tensor
+
+
+@cache
+def _mask(columns: tuple[int, ...], dim: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([column in columns for column in range(dim)], device=device)
 
 
 class Factor(ABC):
@@ -71,14 +77,14 @@ class Stationary(Factor):
     def frequencies(self, uniform: Tensor) -> Tensor:
         """Quantiles of the spectral density, in inverse lengthscales."""
 
-    def overlap(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
-        """log(k(a1) k(a2) / k(a1 - a2)), for offsets from a site."""
-        ends = as_pair(self.log_correlation(a1).sum(-1), self.log_correlation(a2).sum(-1), diag)
+    def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
+        """k(a1) k(a2) / k(a1 - a2) - 1, for offsets from a site."""
+        ends = as_pair(total(self.log_correlation(a1)), total(self.log_correlation(a2)), diag)
         between = a1 - a2 if diag else a1[..., :, None, :] - a2[..., None, :, :]
-        return ends[0] + ends[1] - self.log_correlation(between).sum(-1)
+        return (ends[0] + ends[1] - total(self.log_correlation(between))).expm1_()
 
     def offsets(self, x: Tensor, site: Tensor, columns: Sequence[int]) -> Tensor:
-        return take((x - site) / self.lengthscale, columns)
+        return (take(x, columns) - take(site, columns)) / take(self.lengthscale, columns)
 
     def slopes(self, offsets: Tensor, columns: Sequence[int], wrt: Wrt) -> Tensor:
         """The `... x n` derivative `wrt` of k at `offsets`, over k there."""
@@ -89,20 +95,26 @@ class Stationary(Factor):
         ]
         return reduce(mul, ratios) if ratios else offsets.new_ones(offsets.shape[:-1])
 
-    def pair(self, x1: Tensor, x2: Tensor, columns: Sequence[int], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
-        def both(site: Tensor, chosen: Sequence[int]) -> tuple[Tensor, Tensor]:
-            first = self.offsets(x1, site, chosen)
-            return first, first if x2 is x1 else self.offsets(x2, site, chosen)
+    def _envelope(
+        self, x1: Tensor, x2: Tensor, columns: Sequence[int], diag: bool, pins: Sequence[Pin]
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The unpinned correlation of the values, and both sides' offsets from each pin."""
+        origin = x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
+        for pin in pins:
+            origin = torch.where(_mask(pin.columns, x1.shape[-1], x1.device), pin.site, origin)
+        u1 = (x1 - origin) / self.lengthscale
+        u2 = u1 if x2 is x1 else (x2 - origin) / self.lengthscale
 
-        # Centring keeps the squares small, where a distance is expanded into a matrix product.
-        same = diag and x1 is x2
-        centre = x2 if diag else x2.detach().mean(-2, keepdim=True)
-        if same:
-            envelope = torch.ones_like(x1[..., 0] + self.lengthscale[..., 0])
-        else:
-            envelope = self.correlation(*both(centre, columns), diag)
-        offsets = [both(pin.site, pin.columns) for pin in pins]
-        leaks = [self.overlap(a1, a2, diag).expm1_() for a1, a2 in offsets]
+        def both(chosen: Sequence[int]) -> tuple[Tensor, Tensor]:
+            first = take(u1, chosen)
+            return first, first if x2 is x1 else take(u2, chosen)
+
+        envelope = u1.new_ones(u1.shape[:-1]) if diag and x1 is x2 else self.correlation(*both(columns), diag)
+        return envelope, [both(pin.columns) for pin in pins]
+
+    def pair(self, x1: Tensor, x2: Tensor, columns: Sequence[int], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+        envelope, offsets = self._envelope(x1, x2, columns, diag, pins)
+        leaks = [self.leak(a1, a2, diag) for a1, a2 in offsets]
         pin_of = {column: number for number, pin in enumerate(pins) for column in pin.columns}
 
         @cache
@@ -123,7 +135,8 @@ class Stationary(Factor):
                     ends = mul(*as_pair(self.slopes(a1, pin.columns, own1), self.slopes(a2, pin.columns, own2), diag))
                     product = product * (reduce(mul, ratios(own1, own2)) - ends - ends * leak)
                 else:
-                    product, sign = product * leak, -sign
+                    spare = product is not envelope and not (product.requires_grad or leak.requires_grad)
+                    product, sign = product.mul_(leak) if spare else product * leak, -sign
             return product if sign > 0 else product.neg_()
 
         def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
@@ -134,6 +147,10 @@ class Stationary(Factor):
         return covariance
 
 
+def _largest(values: Tensor) -> float:
+    return values.detach().abs().max().item() if values.numel() else 0.0
+
+
 class Gaussian(Stationary):
     """exp(-offset^2 / 2) in each column: the RBF kernel."""
 
@@ -141,19 +158,32 @@ class Gaussian(Stationary):
 
     def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
         if diag or u1.shape[-1] == 1:
-            squared = (u1 - u2).square().sum(-1) if diag else (u1 - u2.mT).square()
-            return (-0.5 * squared).exp_()
-        half1 = -0.5 * u1.square().sum(-1, keepdim=True)
-        half2 = half1 if u2 is u1 else -0.5 * u2.square().sum(-1, keepdim=True)
-        left, right = torch.cat([u1, half1, torch.ones_like(half1)], -1), torch.cat([u2, torch.ones_like(half2), half2], -1)
-        return (left @ right.mT).exp_()
+            return (-0.5 * (total((u1 - u2).square()) if diag else (u1 - u2.mT).square())).exp_()
+        # One matrix product gives all the squared distances. Centring keeps its terms small.
+        centre = u2.detach().mean(-2, keepdim=True)
+
+        def extended(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            centred = (u - centre).mT
+            half = -0.5 * centred.square().sum(-2, keepdim=True)
+            return centred, half, torch.ones_like(half)
+
+        first = extended(u1)
+        centred, half, ones = first if u2 is u1 else extended(u2)
+        return (torch.cat(first, -2).mT @ torch.cat([centred, ones, half], -2)).exp_()
 
     def log_correlation(self, offset: Tensor) -> Tensor:
         return -0.5 * offset.square()
 
-    def overlap(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
+    def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
+        largest = _largest(a1) * _largest(a2)
+        if not diag and a1.shape[-1] == 1 and largest < 4 and a1.numel() * a2.shape[-2] > 100_000:
+            # Taylor's series, as one matrix product, is three times as quick as expm1.
+            count = next(n for n in range(1, 40) if largest**n < 1e-17 * math.factorial(n + 1))
+            divided = a2 / torch.arange(-1, -count - 1, -1).to(a2)
+            return a1.expand(*a1.shape[:-1], count).cumprod(-1) @ divided.cumprod(-1).mT
+        exponent = inner(a1, -a2, diag)
         # On opposite sides of a site this could overflow. By then the correlation is below exp(-600).
-        return inner(-a1, a2, diag).clamp_max_(300)
+        return (exponent.clamp_max(300) if largest > 300 else exponent).expm1_()
 
     def ratio(self, order: int, offset: Tensor) -> Tensor:
         below: Tensor | float = 1.0
@@ -189,7 +219,9 @@ class Matern(Stationary):
 
     def ratio(self, order: int, offset: Tensor) -> Tensor:
         r, slope = self.distance(offset)
-        return _horner(_matern_polynomial(self.nu, order), r) / _horner(_matern_polynomial(self.nu, 0), r) * slope**order
+        return (
+            _horner(_matern_polynomial(self.nu, order), r) / _horner(_matern_polynomial(self.nu, 0), r) * slope**order
+        )
 
     def frequencies(self, uniform: Tensor) -> Tensor:
         return torch.from_numpy(stdtrit(2 * self.nu, uniform.cpu().numpy())).to(uniform)

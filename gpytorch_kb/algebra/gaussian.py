@@ -81,15 +81,22 @@ def _places(tiles: Sequence[Tensor]) -> list[tuple[slice, slice]]:
     return [(spans[i], spans[j]) for i in range(count) for j in range(i + 1)]
 
 
+def assemble(tiles: Sequence[Tensor]) -> Tensor:
+    """The matrix whose lower triangle the tiles give, row by row."""
+    if len(tiles) == 1:
+        return tiles[0]
+    places = _places(tiles)
+    matrix = tiles[0].new_zeros(*tiles[0].shape[:-2], *[places[-1][0].stop] * 2)
+    for (rows, across), tile in zip(places, tiles, strict=True):
+        matrix[..., rows, across] = tile
+    return matrix
+
+
 class _DensityTerms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, noise: Tensor, columns: Tensor, *tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         ctx.places, size = _places(tiles), columns.shape[-2]
-        covariance = tiles[0]
-        if len(tiles) > 1:
-            covariance = columns.new_zeros(*tiles[0].shape[:-2], size, size)
-            for (rows, across), tile in zip(ctx.places, tiles, strict=True):
-                covariance[..., rows, across] = tile
+        covariance = assemble(tiles)
         root, ctx.nugget = factorize(covariance, covariance.diagonal(dim1=-2, dim2=-1).abs(), noise, FIT_NUGGET)
         whitened = torch.linalg.solve_triangular(root, columns, upper=False)
         observed, basis = whitened[..., :1], whitened[..., 1:]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpytorch_kb.algebra.gaussian import LEAST_NUGGET, factorize, trend_covariance, whiten
-from gpytorch_kb.algebra.rows import Rows, Segment
+from gpytorch_kb.algebra.rows import Rows, Segment, broadcast
 
 VARIANCE_FLOOR = 1e-30
 """Of the prior variance. At exactly zero, BoTorch's square roots give NaN gradients."""
@@ -26,8 +26,8 @@ class Prior(Protocol):
 
     scale: Tensor
 
-    def look(self, rows: Rows, others: list[Rows], mean: bool) -> tuple[Tensor | None, Tensor, Tensor, list[Tensor]]:
-        """The mean (if asked for), the basis, the variance, and the covariance with each of `others`."""
+    def trend(self, rows: Rows, mean: bool) -> tuple[Tensor | None, Tensor]:
+        """The `... x m` mean, if it is asked for, and the `... x m x q` basis."""
 
     def covariance(self, rows1: Rows, rows2: Rows) -> Tensor: ...
 
@@ -53,6 +53,20 @@ class Layer:
     basis: Tensor
     residual: Tensor | None
     noise: Tensor
+
+    @cached_property
+    def _whitener(self) -> Tensor:
+        return whiten(self.root, torch.eye(len(self.root)).to(self.root))
+
+    def whiten(self, cross: Tensor) -> Tensor:
+        """`cross @ root^-T`. For a small factor and many rows, a matrix product is twice as quick as a solve."""
+        small = self.root.ndim == 2 and len(self.root) <= 150 and not self.root.requires_grad
+        return cross @ self._whitener if small else whiten(self.root, cross)
+
+
+def _squared_norms(rows: Tensor) -> Tensor:
+    # The norm is quicker, but has no second derivative at zero.
+    return rows.square().sum(-1) if rows.requires_grad else torch.linalg.vector_norm(rows, dim=-1).square_()
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -81,10 +95,16 @@ class Posterior:
         return _times(self.trend_covariance, sum(pulls[1:], pulls[0]))
 
     def view(self, rows: Rows, mean: bool = True) -> View:
-        prior_mean, basis, variance, crosses = self.prior.look(rows, [layer.rows for layer in self.layers], mean)
-        view = View(rows, prior_mean, basis, variance, variance, ())
-        for cross in crosses:
-            view = self.advance(view, cross)
+        return self.finish(self.begin(rows, mean))
+
+    def begin(self, rows: Rows, mean: bool = True) -> View:
+        """The view before any layer."""
+        variance = self.prior.variance(rows)
+        return View(rows, *self.prior.trend(rows, mean), variance, variance, ())
+
+    def finish(self, view: View) -> View:
+        for layer in self.layers[len(view.whitened) :]:
+            view = self.advance(view, self.prior.covariance(view.rows, layer.rows))
         return view
 
     def advance(self, view: View, cross: Tensor) -> View:
@@ -92,11 +112,11 @@ class Posterior:
         layer = self.layers[len(view.whitened)]
         for own, theirs in zip(view.whitened, layer.earlier, strict=True):
             cross = cross - (theirs @ own.mT).mT
-        whitened = whiten(layer.root, cross)
+        whitened = layer.whiten(cross)
         return view._replace(
             mean=None if view.mean is None or layer.residual is None else view.mean + _times(whitened, layer.residual),
             basis=view.basis - whitened @ layer.basis,
-            variance=view.variance - torch.linalg.vecdot(whitened, whitened),
+            variance=view.variance - _squared_norms(whitened),
             whitened=(*view.whitened, whitened),
         )
 
@@ -133,7 +153,7 @@ class Posterior:
     def condition(self, view: View, values: Tensor | None, noise: Tensor) -> Posterior:
         """Observe the rows of `view` with variances `noise`. Without `values`, only variances are updated."""
         covariance, noise = self.given_trend(view, view), noise / self.prior.scale
-        batch = torch.broadcast_shapes(covariance.shape[:-2], noise.shape[:-1])
+        batch = broadcast(covariance.shape[:-2], noise.shape[:-1])
         root, nugget = factorize(covariance.expand(*batch, -1, -1), view.prior_variance, noise, self.nugget)
         basis = torch.linalg.solve_triangular(root, view.basis, upper=False)
         residual = None if values is None or view.mean is None else whiten_vector(root, values - view.mean)
@@ -162,7 +182,9 @@ class Posterior:
         for layer, shift in zip(self.layers, shifts, strict=True):
             explained = sum(_times(earlier, part) for earlier, part in zip(layer.earlier, whitened, strict=True))
             whitened.append(whiten_vector(layer.root, shift - explained))
-        moved = (replace(layer, residual=part + layer.residual) for layer, part in zip(self.layers, whitened, strict=True))
+        moved = (
+            replace(layer, residual=part + layer.residual) for layer, part in zip(self.layers, whitened, strict=True)
+        )
         return replace(self, layers=tuple(moved))
 
 

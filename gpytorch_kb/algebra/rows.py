@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,11 @@ class Segment(NamedTuple):
 Rows = Sequence[Segment]
 Pair = Callable[[Wrt, Wrt], Tensor]
 """The covariance between two fixed sets of points, as a function of the derivative taken at each."""
+
+
+def broadcast(*shapes: Sequence[int]) -> torch.Size:
+    """As `torch.broadcast_shapes`, which is slow, and imports SymPy."""
+    return torch.Size(np.broadcast_shapes(*shapes))
 
 
 def with_gradients(points: Tensor) -> list[Segment]:
@@ -41,11 +47,14 @@ def take(points: Tensor, columns: Sequence[int]) -> Tensor:
     return points[..., list(columns)]
 
 
+def total(values: Tensor) -> Tensor:
+    """The sum over the last dimension, which costs nothing if that has one entry."""
+    return values.squeeze(-1) if values.shape[-1] == 1 else values.sum(-1)
+
+
 def inner(left: Tensor, right: Tensor, diag: bool) -> Tensor:
     """Dot products of the rows of `left` and `right`: all pairs, or row by row."""
-    if diag:
-        return (left * right).sum(-1)
-    return left * right.mT if left.shape[-1] == 1 else left @ right.mT
+    return total(left * right) if diag else left @ right.mT
 
 
 def as_pair(left: Tensor, right: Tensor, diag: bool) -> tuple[Tensor, Tensor]:
@@ -59,7 +68,7 @@ def join(parts: Sequence[Tensor], dim: int, event_dims: int = 2) -> Tensor:
         return parts[0]
     batches = {part.shape[:-event_dims] for part in parts}
     if len(batches) > 1:
-        batch = torch.broadcast_shapes(*batches)
+        batch = broadcast(*batches)
         parts = [part.expand(*batch, *part.shape[-event_dims:]) for part in parts]
     return torch.cat(list(parts), dim)
 

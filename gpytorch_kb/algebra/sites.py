@@ -71,7 +71,8 @@ class OneSite(Sites):
 
     def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
         offsets = self.factor.offsets(x, self.locations, self.columns)
-        weights = self.factor.log_correlation(offsets).sum(-1, keepdim=True).exp()
+        weights = self.factor.log_correlation(offsets)
+        weights = (weights if len(self.columns) == 1 else weights.sum(-1, keepdim=True)).exp()
         return weights * self.factor.slopes(offsets, self.columns, wrt)[..., None] if wrt else weights
 
     def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
@@ -146,30 +147,30 @@ class AnchoredSites(Sites):
         return lambda wrt1, wrt2: anchored(wrt1, wrt2) - inner(self._at_sites(to_sites, wrt1), weights(wrt2), diag)
 
 
-class FadedSites(Sites):
-    """Sites that still hold exactly, but whose values carry only as far as under a shorter lengthscale.
+class SlackSites(Sites):
+    """Sites that still hold exactly, but of whose values a `share` fades within a thin layer.
 
-    What the shorter weights fail to carry becomes variance. Far from the sites, this is the
-    unconditioned kernel.
+    What fades becomes variance. With a share of 1, beyond the layer, this is the unconditioned kernel.
     """
 
-    def __init__(self, full: Sites, short: Sites) -> None:
+    def __init__(self, full: Sites, layer: Sites, share: Tensor) -> None:
         super().__init__(full.factor, full.block, full.locations)
-        self.full, self.short = full, short
+        self.full, self.layer, self.share = full, layer, share
 
     @property
     def root(self) -> Tensor:
         return self.full.root
 
     def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
-        return self.short.weights(x, wrt)
+        return torch.lerp(self.full.weights(x, wrt), self.layer.weights(x, wrt), self.share)
 
     def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
-        def lost(x: Tensor, wrt: Wrt) -> Tensor:
-            return (self.full.weights(x, wrt) - self.short.weights(x, wrt)) @ self.root
+        @cache
+        def faded(x: Tensor, wrt: Wrt) -> Tensor:
+            return self.share * (self.full.weights(x, wrt) - self.layer.weights(x, wrt)) @ self.root
 
         residual = self.full.residual(x1, x2, diag)
-        return cache(lambda wrt1, wrt2: residual(wrt1, wrt2) + inner(lost(x1, wrt1), lost(x2, wrt2), diag))
+        return cache(lambda wrt1, wrt2: residual(wrt1, wrt2) + inner(faded(x1, wrt1), faded(x2, wrt2), diag))
 
     weights, residual = _weights, _residual  # Both parts are already exact on the sites.
 

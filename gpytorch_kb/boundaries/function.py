@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,8 @@ from gpytorch_kb.boundaries.differences import difference
 from gpytorch_kb.inputs import Wrt, as_tensor
 
 REMEMBERED_ROWS = 50_000
+Trace = tuple[Tensor, Tensor]
+"""Rows, and values that autograd can follow back to them."""
 
 
 class KnownFunction:
@@ -60,7 +65,9 @@ class KnownFunction:
 
     def _run(self, function: Any, X: Tensor, shape: tuple[int, ...]) -> Tensor:
         try:
-            result = function(X.detach().cpu().numpy().copy() if self._numpy else X.clone())
+            result = function(
+                X.detach().cpu().numpy().copy() if self._numpy else X.clone(memory_format=torch.contiguous_format)
+            )
         except Exception as error:
             error.add_note(
                 f"{self.name} raised this on {len(X)} float64 rows of {X.shape[1]} columns. It must map an (m, d) "
@@ -80,7 +87,7 @@ class KnownFunction:
         return result.reshape(shape).to(X)
 
     def _values(self, X: Tensor) -> Tensor:
-        return _on_distinct_rows(lambda rows: self._run(self._callable, rows, (len(rows),)).detach(), X)
+        return self._run(self._callable, X, (len(X),)).detach()
 
     def _recall(self, X: Tensor) -> Tensor:
         keys = X.contiguous().cpu().numpy().view(f"V{8 * X.shape[1]}").ravel().tolist()
@@ -94,48 +101,59 @@ class KnownFunction:
             known.update((keys[row], values[row]) for row in new[:REMEMBERED_ROWS])
         return torch.from_numpy(values).to(X)
 
-    def _autograd(self, X: Tensor, wrt: Wrt) -> Tensor:
-        """The `m x d` gradient of the derivative `wrt`, or NaN where autograd cannot give it."""
-        unknown = torch.full_like(X, torch.nan)
-        with torch.enable_grad():
-            X = X.detach().requires_grad_()
-            try:
-                current = self._run(self._callable, X, (len(X),))
-                for column in (*wrt, slice(None)):
-                    current = torch.autograd.grad(current.sum(), X, create_graph=bool(wrt))[0][:, column]
-            except RuntimeError:  # It left the graph, for instance through NumPy.
-                return unknown
-        return current.detach()
+    def _trace(self, X: Tensor) -> Trace | None:
+        """The function's values with their graph, or None if it does not run under autograd."""
+        if self._numpy:
+            return None
+        with torch.enable_grad(), contextlib.suppress(RuntimeError):  # Such as a call of .numpy() inside it.
+            leaf = X.detach().requires_grad_()
+            return leaf, self._run(self._callable, leaf, (len(X),))
+        return None
 
-    def _slopes(self, X: Tensor, wrt: Wrt, columns: Sequence[int], box: Tensor, order: int = 0) -> Tensor:
+    def _slopes(
+        self, X: Tensor, wrt: Wrt, columns: Sequence[int], box: Tensor, order: int = 0, trace: Trace | None = None
+    ) -> Tensor:
         """The `m x len(columns)` slopes of the derivative `wrt`: exact where possible, else differenced."""
         if self._gradient is not None and not wrt:
             slopes = self._run(self._gradient, X, tuple(X.shape))[:, list(columns)]
-        elif self._numpy:
-            slopes = X.new_full((len(X), len(columns)), torch.nan)
         else:
-            slopes = self._autograd(X, wrt)[:, list(columns)]
+            slopes = _autograd(trace or self._trace(X), wrt, X)[:, list(columns)]
+        if math.isfinite(slopes.sum()):
+            return slopes
         order = order or len(wrt) + (self._gradient is None) or 1
         missing = ~slopes.isfinite()
+
+        def lower(stencil: Tensor) -> Tensor:
+            distinct, inverse = _distinct(stencil)
+            return self._derivative(distinct, wrt, box, order)[inverse]
+
         for k in missing.any(0).nonzero().flatten().tolist():
-            slopes[missing[:, k], k] = difference(
-                lambda rows: self._derivative(rows, wrt, box, order), X[missing[:, k]], columns[k], box, order
-            )
+            slopes[missing[:, k], k] = difference(lower, X[missing[:, k]], columns[k], box, order)
         return slopes
 
     def _derivative(self, X: Tensor, wrt: Wrt, box: Tensor, order: int = 0) -> Tensor:
-        if not wrt:
-            return self._values(X)
-        return _on_distinct_rows(lambda rows: self._slopes(rows, wrt[:-1], wrt[-1:], box, order)[:, 0], X)
+        return self._slopes(X, wrt[:-1], wrt[-1:], box, order)[:, 0] if wrt else self._values(X)
 
     def _require_finite(self, values: Tensor, X: Tensor, differentiated: bool) -> Tensor:
-        if not values.sum().isfinite():
+        if not math.isfinite(values.sum()):
             row = (~values.isfinite()).nonzero()[0, 0]
             raise ValueError(
                 f"{self.name} has no finite {'derivative' if differentiated else 'value'} at {X[row].tolist()}. It "
                 "must be finite wherever the inputs project onto it, where boundaries meet too: return its limit there."
             )
         return values
+
+
+def _autograd(trace: Trace | None, wrt: Wrt, X: Tensor) -> Tensor:
+    """The `m x d` gradient of the derivative `wrt`, or NaN where autograd cannot give it."""
+    if trace is not None:
+        leaf, current = trace
+        with torch.enable_grad(), contextlib.suppress(RuntimeError):  # The values left the graph.
+            for column in (*wrt, slice(None)):
+                (slopes,) = torch.autograd.grad(current, leaf, torch.ones_like(current), True, bool(wrt))
+                current = slopes[:, column]
+            return current.detach()
+    return torch.full_like(X, torch.nan)
 
 
 class _Evaluate(torch.autograd.Function):
@@ -146,38 +164,47 @@ class _Evaluate(torch.autograd.Function):
         ctx: Any, X: Tensor, function: KnownFunction, wrt: Wrt, box: Tensor, free: Sequence[int], remember: bool
     ) -> Tensor:
         ctx.save_for_backward(X)
-        ctx.request = function, wrt, box, list(free)
-        rows = X.detach()
-        recall = remember and not wrt
-        values = _on_distinct_rows(function._recall, rows) if recall else function._derivative(rows, wrt, box)
-        return function._require_finite(values, rows, bool(wrt))
+        rows, inverse = _distinct(X.detach())
+        trace = function._trace(rows) if ctx.needs_input_grad[0] and not (wrt or remember) else None
+        ctx.request = function, wrt, box, list(free), rows, inverse, trace
+        if trace is not None:
+            values = trace[1].detach().clone()
+        else:
+            values = function._recall(rows) if remember and not wrt else function._derivative(rows, wrt, box)
+        return function._require_finite(values, rows, bool(wrt))[inverse]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (X,) = ctx.saved_tensors
-        function, wrt, box, free = ctx.request
+        function, wrt, box, free, rows, inverse, trace = ctx.request
         slopes = torch.zeros_like(X)
         if torch.is_grad_enabled():  # A higher derivative will follow.
             for column in free:
                 slopes[:, column] = function(X, tuple(sorted((*wrt, column))), box, free)
         elif free and upstream.any():
-            used = upstream.nonzero()  # GPyTorch also sends the training rows, and discards the result.
-            rows = X[used[:, 0]]
-            found = _on_distinct_rows(lambda distinct: function._slopes(distinct, wrt, free, box), rows)
-            slopes[used, free] = function._require_finite(found, rows, True)
+            used: Any = slice(None)
+            if trace is None:  # GPyTorch also sends the training rows, and discards the result.
+                used = upstream.nonzero()
+                rows, inverse = _distinct(X[used[:, 0]])
+            found = function._slopes(rows, wrt, free, box, trace=trace)
+            slopes[used, free] = function._require_finite(found, rows, True)[inverse]
         return upstream[:, None] * slopes, None, None, None, None, None
 
 
-def _on_distinct_rows(function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
-    """`function(X)`, computed once per distinct row. Sorting hashes is far quicker than sorting rows."""
+@cache
+def _multipliers(dim: int) -> np.ndarray:
+    return np.cumprod(np.full(dim, 0x9E3779B97F4A7C15, dtype=np.uint64))
+
+
+def _distinct(X: Tensor) -> tuple[Tensor, Any]:
+    """The distinct rows, and the index that restores `X`. Sorting hashes is far quicker than sorting rows."""
     rows = X.cpu().numpy()
-    bits = rows.view(np.uint64)
-    multipliers = np.cumprod(np.full(rows.shape[1], 0x9E3779B97F4A7C15, dtype=np.uint64))
-    hashes = (bits ^ (bits >> np.uint64(32))) @ multipliers
-    ordered = np.sort(hashes)
+    bits, multipliers = rows.view(np.uint64), _multipliers(rows.shape[1])
+    ordered = np.sort(bits @ multipliers)
     if (ordered[1:] != ordered[:-1]).all():
-        return function(X)
+        return X, slice(None)
+    hashes = (bits ^ (bits >> np.uint64(32))) @ multipliers  # Round numbers differ only in their high bits.
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     if not np.array_equal(rows[first[inverse]], rows):
         _, first, inverse = np.unique(rows, axis=0, return_index=True, return_inverse=True)
-    return function(X[first])[inverse]
+    return X[first], inverse

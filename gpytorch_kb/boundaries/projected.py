@@ -40,24 +40,22 @@ class Projector:
             calls = defaultdict(list)
             for j, (fixed, site_wrt, boundary) in enumerate(self.projections):
                 needed = tuple(sorted((*site_wrt, *(column for column in wrt if column not in fixed))))
-                calls[(boundary, without(needed, boundary.wrt)) if by_boundary and boundary else (None, needed)].append(j)
+                calls[(boundary, without(needed, boundary.wrt)) if by_boundary and boundary else (None, needed)].append(
+                    j
+                )
             indices = {key: np.array(members) for key, members in calls.items()}
             self._plans[wrt, by_boundary] = indices, np.concatenate(list(indices.values())).argsort()
         return self._plans[wrt, by_boundary]
 
-    def _project(self, X: Tensor, chosen: np.ndarray, places: Tensor) -> Tensor:
-        return torch.where(self.moved[chosen].to(X.device), places[..., None, chosen, :].to(X), X[..., None, :])
-
     def known(self, X: Tensor, wrt: Wrt, box: Tensor, remember: bool = False) -> Tensor:
         """The `... x n x (1 + J)` values that the boundaries give at raw points `X`, with 0 for the point itself."""
         calls, order = self._plan(wrt, by_boundary=True)
-        values = [
-            known_on(boundary, self._project(X, chosen, self.places), needed, box, remember)
-            if boundary
-            else X.new_zeros(*X.shape[:-1], 1)
-            for (boundary, needed), chosen in calls.items()
-        ]
-        return torch.cat(values, -1)[..., order]
+        values = [X.new_zeros(1, *X.shape[:-1])]
+        for (boundary, needed), chosen in list(calls.items())[1:]:
+            shape = (len(chosen), *[1] * (X.ndim - 1), -1)
+            points = torch.where(self.moved[chosen].view(shape).to(X.device), self.places[chosen].view(shape).to(X), X)
+            values.append(known_on(boundary, points, needed, box, remember))
+        return torch.cat(values)[order].movedim(0, -1)
 
     def orders(self, wrt: Wrt) -> Tensor:
         """The `(1 + J) x d` order of the derivative that each projection takes in each column."""
@@ -77,7 +75,8 @@ class Projector:
         calls, order = self._plan(wrt, by_boundary=False)
         values = []
         for (_, needed), chosen in calls.items():
-            points = self._project(X, chosen, self.places if places is None else places)
+            targets = (self.places if places is None else places)[..., None, chosen, :].to(X)
+            points = torch.where(self.moved[chosen].to(X.device), targets, X[..., None, :])
             values.append(function(points.flatten(-3, -2), needed).unflatten(-2, points.shape[-3:-1]))
         return torch.cat(values, -2)[..., order, :]
 

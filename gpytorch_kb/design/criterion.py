@@ -46,7 +46,9 @@ class IntegratedVariance:
 
 
 @torch.no_grad()
-def integrated_variance(model: Any, X_new: ArrayLike = None, gradients: bool = False, mc_points: ArrayLike = None) -> Tensor:
+def integrated_variance(
+    model: Any, X_new: ArrayLike = None, gradients: bool = False, mc_points: ArrayLike = None
+) -> Tensor:
     """The mean posterior variance over the region, after further runs at `X_new`. It needs no outputs.
 
     Args:

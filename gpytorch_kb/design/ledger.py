@@ -28,7 +28,7 @@ class Ledger:
                 stored = content["start"][name]
                 if stored.shape != own.shape or not torch.allclose(stored, own, rtol=1e-9, atol=0):
                     raise ValueError(
-                        f"The checkpoint {path} was started from a model with other {'bounds' if name == 'bounds' else 'runs'}. "
+                        f"The checkpoint {path} was started from a model with other runs or bounds. "
                         "To resume, pass the model that the first call got. For a new design, name a new file."
                     )
             self.entries = content["entries"]

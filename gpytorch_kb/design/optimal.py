@@ -31,7 +31,10 @@ def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Te
         return process.given_trend(view, other) + trend
 
     with_region, with_candidates = covariance(region), covariance(view)
-    noise = new_row_noise(criterion.model, list(view.rows)) / process.prior.scale + 10 * process.nugget * view.prior_variance
+    noise = (
+        new_row_noise(criterion.model, list(view.rows)) / process.prior.scale
+        + 10 * process.nugget * view.prior_variance
+    )
     chosen: list[int] = []
     for _ in range(count):
         variance = with_candidates.diagonal().clamp_min(0) + noise

@@ -126,7 +126,9 @@ def sequential_design(
     if not isinstance(model, KnownBoundaryGP) or model.emulator.fantasies or not callable(simulator):
         raise TypeError("sequential_design takes a KnownBoundaryGP that is not a fantasy, then a function to run.")
     if executor is not None and not isinstance(executor, Executor):
-        raise TypeError(f"executor is {executor!r}, not a concurrent.futures executor. For Dask, use client.get_executor().")
+        raise TypeError(
+            f"executor is {executor!r}, not a concurrent.futures executor. For Dask, use client.get_executor()."
+        )
     n, batch_size = as_count(n, "n", least=0), as_count(batch_size, "batch_size")
     if mc_points is not None:
         mc_points = as_points(mc_points, "mc_points", model.bounds.shape[1], model.input_names)
@@ -148,7 +150,9 @@ def sequential_design(
                 ledger.save()
                 raise
             kept = len(ledger.having("value"))
-            warnings.warn(f"Stopped by {type(reason).__name__}. The model has the {kept} runs that finished.", stacklevel=2)
+            warnings.warn(
+                f"Stopped by {type(reason).__name__}. The model has the {kept} runs that finished.", stacklevel=2
+            )
             final = campaign.refit()
     for entry in ledger.having("failure"):
         warnings.warn(f"The run at {entry['x'].tolist()} failed, and was left out. {entry['failure']}", stacklevel=2)

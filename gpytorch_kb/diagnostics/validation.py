@@ -73,7 +73,9 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
         torch.Size([8])
     """
     if not isinstance(model, KnownBoundaryGP) or model.emulator.fantasies:
-        raise TypeError("leave_one_out takes a KnownBoundaryGP that is not a fantasy. For others, use BoTorch's loo_cv.")
+        raise TypeError(
+            "leave_one_out takes a KnownBoundaryGP that is not a fantasy. For others, use BoTorch's loo_cv."
+        )
     emulator = model.emulator
     runs, observations, valued = emulator.runs, emulator.observations, ~emulator.runs.Y.isnan()
     full = model.predict(runs.X)

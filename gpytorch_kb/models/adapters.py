@@ -34,17 +34,23 @@ def describe(model: Any, bounds: ArrayLike = None) -> Description:
     if isinstance(model, KnownBoundaryGP):
         found = Description(model.emulator.runs.X, model.bounds, model.boundaries, model.input_names)
     elif hasattr(model, "train_inputs") and getattr(model, "num_outputs", 1) == 1 or hasattr(model, "model"):
-        raw = getattr(model, "_original_train_inputs", None) if getattr(model, "_has_transformed_inputs", False) else None
+        raw = (
+            getattr(model, "_original_train_inputs", None) if getattr(model, "_has_transformed_inputs", False) else None
+        )
         X = (getattr(model, "model", model).train_inputs[0] if raw is None else raw).detach().double()
         box = getattr(getattr(model, "input_transform", None), "bounds", None)
         box = box.double() if box is not None and box.shape == (2, X.shape[-1]) else torch.stack(X.aminmax(dim=-2))
         kernels = [module for module in model.modules() if isinstance(module, BoundaryAdjustedKernel)]
         found = Description(X, box, kernels[0].boundaries if kernels else (), None)
     else:
-        raise TypeError(f"Expected a single-output GP, not {type(model).__name__}. For a ModelListGP, pass model.models[i].")
+        raise TypeError(
+            f"Expected a single-output GP, not {type(model).__name__}. For a ModelListGP, pass model.models[i]."
+        )
     if found.X.ndim != 2 or getattr(model, "batch_shape", ()):
         raise ValueError("This model has a batch shape, as a fantasy model does. Pass an unbatched one.")
-    return found if bounds is None else found._replace(bounds=as_bounds(bounds, found.X.shape[1], found.names).to(found.X))
+    return (
+        found if bounds is None else found._replace(bounds=as_bounds(bounds, found.X.shape[1], found.names).to(found.X))
+    )
 
 
 @torch.no_grad()
@@ -94,9 +100,8 @@ class _StockPrior:
     def variance(self, rows: Rows) -> Tensor:
         return self.model.covar_module(self._inputs(rows), diag=True).double()
 
-    def look(self, rows: Rows, others: list[Rows], mean: bool) -> tuple[None, Tensor, Tensor, list[Tensor]]:
-        variance = self.variance(rows)
-        return None, variance.new_zeros(*variance.shape, 0), variance, [self.covariance(rows, other) for other in others]
+    def trend(self, rows: Rows, mean: bool) -> tuple[None, Tensor]:
+        return None, rows[0].points[..., :0]
 
 
 @torch.no_grad()

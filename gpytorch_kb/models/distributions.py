@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gpytorch_kb.algebra.deferred import LARGEST_EAGER, DeferredCovariance
 from gpytorch_kb.algebra.posterior import Posterior
-from gpytorch_kb.algebra.rows import Segment
+from gpytorch_kb.algebra.rows import Segment, broadcast
 
 
 class RawUnitNormal(MultivariateNormal):
@@ -33,7 +33,9 @@ def joint_normal(process: Posterior, X: Tensor) -> RawUnitNormal:
     view = process.view([Segment(X)])
     mean = process.mean(view)
     if X.shape[-2] > LARGEST_EAGER:
-        return RawUnitNormal(mean, DeferredCovariance(process.variance(view).expand_as(mean), lambda: process.covariance(view)))
+        return RawUnitNormal(
+            mean, DeferredCovariance(process.variance(view).expand_as(mean), lambda: process.covariance(view))
+        )
     return RawUnitNormal(mean, DenseLinearOperator(process.covariance(view).expand(*mean.shape, -1)))
 
 
@@ -43,7 +45,9 @@ class TrainingNormal(MultivariateNormal):
     Its moments, those of the prior at the runs, are formed only if they are asked for.
     """
 
-    def __init__(self, count: int, log_density: Callable[[Tensor], Tensor], moments: Callable[[], MultivariateNormal]) -> None:
+    def __init__(
+        self, count: int, log_density: Callable[[Tensor], Tensor], moments: Callable[[], MultivariateNormal]
+    ) -> None:
         torch.distributions.Distribution.__init__(self, torch.Size(), torch.Size([count]), validate_args=False)
         self._log_density, self._moments, self._islazy = log_density, moments, True
 
@@ -73,11 +77,13 @@ class RunNoise(nn.Module):
         super().__init__()
         self.variances = variances
 
-    def forward(self, *params: Any, shape: torch.Size, noise: Tensor | None = None, **kwargs: Any) -> DiagLinearOperator:
+    def forward(
+        self, *params: Any, shape: torch.Size, noise: Tensor | None = None, **kwargs: Any
+    ) -> DiagLinearOperator:
         if noise is None:
             noise = self.variances()
             noise = noise if len(noise) == shape[-1] else noise.mean().nan_to_num(0.0)
-        return DiagLinearOperator(noise.expand(torch.broadcast_shapes(noise.shape, shape)))
+        return DiagLinearOperator(noise.expand(broadcast(noise.shape, shape)))
 
 
 class RunLikelihoodModule(_GaussianLikelihoodBase):
@@ -91,4 +97,8 @@ class RunLikelihoodModule(_GaussianLikelihoodBase):
         return torch.distributions.Normal(function_samples, noise.sqrt(), validate_args=False)  # It may be zero.
 
     def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
-        return function_dist if isinstance(function_dist, TrainingNormal) else super().marginal(function_dist, *params, **kwargs)
+        return (
+            function_dist
+            if isinstance(function_dist, TrainingNormal)
+            else super().marginal(function_dist, *params, **kwargs)
+        )

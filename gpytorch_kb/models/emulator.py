@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.algebra.posterior import Posterior
-from gpytorch_kb.algebra.rows import Segment, join
+from gpytorch_kb.algebra.rows import Segment, broadcast, join
 from gpytorch_kb.inputs import Names, Wrt
 from gpytorch_kb.models.hyperparameters import Hyperparameters
 from gpytorch_kb.models.knowledge import Knowledge
@@ -65,7 +65,9 @@ class Emulator:
         if cached is None or cached[0] != key:
             with torch.inference_mode(False), torch.no_grad():
                 setting = self.hyper.setting()
-                process = assimilate(Posterior(BoundaryPrior(setting, self.knowledge)), self.observations, setting.noise)
+                process = assimilate(
+                    Posterior(BoundaryPrior(setting, self.knowledge)), self.observations, setting.noise
+                )
                 for fantasy in self.fantasies:
                     process = self._imagine(process, fantasy)
             cached = self._cache = key, process
@@ -127,7 +129,7 @@ class Emulator:
 
     @property
     def batch_shape(self) -> torch.Size:
-        return torch.broadcast_shapes(*(part.shape[:-1] for f in self.fantasies for part in (f.X[..., 0], f.Y)))
+        return broadcast(*(part.shape[:-1] for f in self.fantasies for part in (f.X[..., 0], f.Y)))
 
     def degrees_of_freedom(self) -> float:
         if not self.hyper.student or not (layers := self.process().layers):

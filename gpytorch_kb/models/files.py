@@ -66,7 +66,9 @@ def _recognise(given: tuple[KnownBoundary, ...], stored: list[dict[str, Any]], b
         if match is None:
             place = f"{record['fixed']}" + (f" with wrt={record['wrt']}" if record["wrt"] else "")
             fault = "the function passed for it gives other values" if in_place else "it was not passed"
-            raise ValueError(f"The model was saved with a boundary at {place}, but {fault}. Pass the same boundaries to load.")
+            raise ValueError(
+                f"The model was saved with a boundary at {place}, but {fault}. Pass the same boundaries to load."
+            )
         unused.remove(match)
         ordered.append(match)
     if unused:
@@ -78,7 +80,9 @@ def _recognise_trend(given: Any, stored: Any, bounds: Tensor) -> str | KnownFunc
     if isinstance(stored, dict):
         if not callable(given) or not _matches(KnownFunction(given, "The trend"), stored, bounds):
             fault = "the one passed gives other values" if callable(given) else "none was passed"
-            raise ValueError(f"The model was saved with a function as its trend, but {fault}. Pass the same one as trend.")
+            raise ValueError(
+                f"The model was saved with a function as its trend, but {fault}. Pass the same one as trend."
+            )
         stored = given
     elif given is not None and given != stored:
         raise ValueError(f"The model was saved with trend={stored!r}, not {given!r}. Leave trend out.")

@@ -1,95 +1,29 @@
-"""The default fit. docs/fitting.md describes the method."""
+"""The default fit: which candidates are tried, and how the winner is calibrated. See docs/fitting.md."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.models.hyperparameters import Hyperparameters
-from gpytorch_kb.models.objective import RunLikelihood, boundary_evidence, log_prior, typical_lengthscale
+from gpytorch_kb.models.objective import LAYER, SLACK_PENALTY, RunLikelihood
+from gpytorch_kb.models.observations import RESOLUTION
 from gpytorch_kb.models.prior import Setting
-from gpytorch_kb.optimize import minimize
-import os, json
-O = json.loads(os.environ.get("TUNE", "{}"))
-LOG = []
+from gpytorch_kb.models.search import Found, Search
 
 SCREENING_ROWS = 250
+# These widen the standard deviation. They were set on the tuning problems of benchmarks/accuracy.py.
+WIDENING = {"rbf": 2.0, "matern52": 1.5}
+WIDENING_UNWARPED = 1.2
+OPTIMISM = 0.65
 
 
-class _Unknown(NamedTuple):
-    """A free hyperparameter. The optimiser's z gives `stride * z`, or for a positive one `unit * exp(stride * z)`."""
-
-    name: str
-    start: Tensor
-    lower: float
-    upper: float
-    stride: float = 1.0
-    unit: Tensor | None = None
-
-
-class _Found(NamedTuple):
-    loss: float
-    setting: Setting
-
-
-class _Search:
-    """Maximises the posterior over what the user left free."""
-
-    def __init__(self, likelihood: RunLikelihood, hyper: Hyperparameters) -> None:
-        self.knowledge = knowledge = likelihood.knowledge
-        self.free, box = hyper.free, knowledge.scales.box
-        self.variance = box.new_tensor(knowledge.scales.spread**2)
-        self.typical = typical_lengthscale(knowledge)
-        defaults = {"lengthscale": 0.75 * self.typical, "outputscale": self.variance, "noise": 1e-2 * self.variance}
-        self.start = hyper.setting()._replace(**{name: defaults[name] for name in self.free})
-        self.learn_warp = hyper.learn_warp
-        if self.learn_warp:
-            self.start = self.start._replace(box=box, bend=0 * box[0], growth=0 * box[0], reach=None)
-        rows = len(likelihood.observations)
-        self.enough = rows > knowledge.dim + 3 or (rows > 0 and bool(likelihood.terms(self.start)[2] > 2))
-        if not self.enough:
-            self.free -= {"outputscale", "noise"}
-        self.profile = likelihood.exact and "outputscale" in self.free
-
-    def _unknowns(self, setting: Setting) -> list[_Unknown]:
-        unknowns = []
-        for name, unit, lower, upper, stride in (
-            ("lengthscale", self.typical, -7.0, 7.0, 1.0),
-            ("outputscale", self.variance, -20.0, 25.0, 3.0),
-            ("noise", self.variance, -25.0, 2.0, 3.0),
-        ):
-            if name in self.free and not (name == "outputscale" and self.profile):
-                unknowns.append(_Unknown(name, (getattr(setting, name) / unit).log(), lower, upper, stride, unit))
-        if self.learn_warp and setting.bend is not None and setting.growth is not None:
-            unknowns += [_Unknown("bend", setting.bend, -5.0, 5.0), _Unknown("growth", setting.growth, -4.0, 4.0, O.get("gs", 0.4))]
-        if self.learn_warp and setting.reach is not None:
-            unknowns.append(_Unknown("reach", setting.reach.log(), -8.0, 0.0, 2.0, torch.ones_like(setting.reach)))
-        return unknowns
-
-    def loss(self, setting: Setting, likelihood: RunLikelihood) -> Tensor:
-        LOG.append(setting.kernel)
-        density = likelihood.profiled(setting)[0] if self.profile else likelihood.log_density(setting)
-        return -(density + boundary_evidence(setting, self.knowledge) + log_prior(setting, self.knowledge))
-
-    def improve(self, setting: Setting, likelihood: RunLikelihood, steps: int, shrink: float = 1.0) -> _Found:
-        if not (unknowns := self._unknowns(setting)):
-            return _Found(self.loss(setting, likelihood).item(), setting)
-        sizes = [unknown.start.numel() for unknown in unknowns]
-        strides = shrink * np.repeat([unknown.stride for unknown in unknowns], sizes)
-        lower, upper = (np.repeat([getattr(u, end) for u in unknowns], sizes) / strides for end in ("lower", "upper"))
-        stride = setting.box.new_tensor(strides)
-
-        def unpack(z: Tensor) -> Setting:
-            parts = zip(unknowns, (stride * z).split(sizes), strict=True)
-            return setting._replace(**{u.name: v if u.unit is None else u.unit * v.view_as(u.unit).exp() for u, v in parts})
-
-        start = torch.cat([unknown.start.flatten() for unknown in unknowns]) / stride
-        best, least = minimize(lambda z: self.loss(unpack(z), likelihood), start, lower, upper, steps, O.get("tol", 0.05))
-        return _Found(least, unpack(best))
+def _leader(candidates: list[Found]) -> Found:
+    return min(candidates, key=attrgetter("loss"))
 
 
 def _stages(likelihood: RunLikelihood) -> list[RunLikelihood]:
@@ -104,23 +38,55 @@ def _stages(likelihood: RunLikelihood) -> list[RunLikelihood]:
     return [*stages, likelihood]
 
 
+def _with_slack(search: Search, leader: Found, likelihood: RunLikelihood) -> list[Found]:
+    """Refit with slack boundaries, where a quick look suggests that the runs do not follow on smoothly from them."""
+    variance = likelihood.profiled(leader.setting)[1] if search.profile else leader.setting.outputscale
+    spread = (search.variance / variance).sqrt().item()
+    shares = [min(1.0, 1e-3 * spread), min(1.0, 3e-2 * spread), 1.0]
+    trials = [leader.setting._replace(slack=variance.new_tensor([share, LAYER])) for share in shares]
+    gains = [leader.loss - search.loss(trial, likelihood).item() + SLACK_PENALTY / 2 for trial in trials]
+    starts = []
+    if max(gains[:-1]) > 1:
+        starts.append(trials[gains.index(max(gains))])
+    if gains[-1] > -0.25 * len(likelihood.observations):  # The boundaries add little, and may have misled the leader.
+        starts.append(search.start._replace(slack=trials[-1].slack))
+    return [search.improve(start, likelihood) for start in starts]
+
+
+def _widening(setting: Setting, likelihood: RunLikelihood, warped: bool) -> Tensor:
+    """The factor on the standard deviation that allows for tuned hyperparameters and a kernel that is not the truth."""
+    errors, standardized = likelihood.leave_rows_out(setting)
+    # The more of the spread that the fit explains with few rows per input, the more of that is luck.
+    explained = errors.square().nanmean().rsqrt().clamp(1, 1e4)
+    luck = explained ** (OPTIMISM * min(0.3, likelihood.knowledge.dim / len(errors)))
+    base = WIDENING[setting.kernel] if warped else WIDENING_UNWARPED
+    return base * luck * standardized.square().nanmean().sqrt().clamp_min(1)
+
+
+@torch.inference_mode(False)
 @torch.no_grad()
-def estimate(likelihood: RunLikelihood, hyper: Hyperparameters, orders: list) -> tuple[Setting, bool]:
-    """The hyperparameters, and whether the variance is an estimate from exact data."""
-    search, (first, *later) = _Search(likelihood, hyper), _stages(likelihood)
-    start = search.start._replace(kernel="rbf") if hyper.choose_kernel else search.start
-    found = [search.improve(start, first, steps=O.get("steps", 60))]
-    if hyper.choose_kernel and all(wrt.count(column) <= 2 for wrt in orders for column in wrt):
-        rough = (found[0].setting if O.get("warm", 1) else start)._replace(kernel="matern52")
-        if "lengthscale" in search.free:
-            rough = rough._replace(lengthscale=O.get("lf", 2) * rough.lengthscale)
-        found.append(search.improve(rough, first, steps=O.get("steps", 60)))
+def estimate(likelihood: RunLikelihood, hyper: Hyperparameters, orders: list[Wrt]) -> tuple[Setting, bool]:
+    """The hyperparameters, and whether the outputscale is an estimate from exact data."""
+    search, (first, *later) = Search(likelihood, hyper), _stages(likelihood)
+    candidates = [search.improve(search.start, first)]
+    rough = candidates[0].setting._replace(kernel="matern52")
+    if hyper.choose_kernel and all(wrt.count(column) <= rough.factor().max_order for wrt in orders for column in wrt):
+        stretch = 2 if "lengthscale" in search.free else 1
+        candidates.append(search.improve(rough._replace(lengthscale=stretch * rough.lengthscale), first))
+    if search.learn_warp and search.enough and search.knowledge.layout.boundaries:
+        candidates += _with_slack(search, _leader(candidates), first)
     for stage in later:
-        found = [min(found, key=lambda f: f.loss)] if stage is likelihood else found
-        found = [search.improve(f.setting, stage, steps=25 if len(stage.observations) < 1000 else 10, shrink=0.2) for f in found]
-    setting = min(found, key=lambda f: f.loss).setting
+        evaluations = 25 if len(stage.observations) < 1000 else 10
+        contenders = [_leader(candidates)] if stage is likelihood else candidates
+        candidates = [search.improve(found.setting, stage, evaluations, step=0.2) for found in contenders]
+    setting = _leader(candidates).setting
     if not search.profile:
         return setting, False
     squares, _, count = likelihood.terms(setting)
-    variance = squares / max(count - 2, 1) + (1e-10 * search.knowledge.scales.spread) ** 2
-    return setting._replace(outputscale=variance), True
+    # Dividing by count - 2 gives the variance of the Student-t posterior (Stephenson 2008, section 2.2).
+    setting = setting._replace(outputscale=squares / max(count - 2, 1) + RESOLUTION**2 * search.variance)
+    if "lengthscale" in search.free:
+        setting = setting._replace(
+            outputscale=setting.outputscale * _widening(setting, likelihood, search.learn_warp) ** 2
+        )
+    return setting, True

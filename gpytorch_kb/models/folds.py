@@ -21,7 +21,9 @@ class Folds(GP):
     def __init__(self, model_class: type, train_X: Tensor, train_Y: Tensor, *args: Any, **kwargs: Any) -> None:
         super().__init__()
         if len(train_Y) != len(train_X):
-            raise ValueError(f"train_X has shape {tuple(train_X.shape)}. It needs (n, d), or a batch that train_Y shares.")
+            raise ValueError(
+                f"train_X has shape {tuple(train_X.shape)}. It needs (n, d), or a batch that train_Y shares."
+            )
         batched = [name for name in ("train_Yvar", "train_dY") if getattr(kwargs.get(name), "ndim", 0) == 3]
         self.models = nn.ModuleList(
             model_class(X, Y, *args, **{**kwargs, **{name: kwargs[name][fold] for name in batched}})
@@ -41,6 +43,8 @@ class Folds(GP):
     def posterior(self, X: Tensor, observation_noise: bool = False) -> GPyTorchPosterior:
         """Each fold's posterior at its own `q x d` slice of the `folds x q x d` points."""
         slices = zip(self.models.children(), X.expand(len(self.models), -1, -1), strict=True)
-        normals = [model.posterior(points, observation_noise=observation_noise).distribution for model, points in slices]
+        normals = [
+            model.posterior(points, observation_noise=observation_noise).distribution for model, points in slices
+        ]
         covariance = DenseLinearOperator(torch.stack([normal.covariance_matrix for normal in normals]))
         return GPyTorchPosterior(RawUnitNormal(torch.stack([normal.mean for normal in normals]), covariance))

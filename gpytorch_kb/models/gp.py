@@ -24,7 +24,7 @@ from gpytorch_kb.models.gradient_check import warn_of_contradictions
 from gpytorch_kb.models.host import HostModel
 from gpytorch_kb.models.hyperparameters import Hyperparameters
 from gpytorch_kb.models.knowledge import Knowledge
-from gpytorch_kb.models.prediction import Prediction, block_size, predict
+from gpytorch_kb.models.prediction import Prediction, predict
 from gpytorch_kb.models.prior import KERNELS
 from gpytorch_kb.models.runs import Derivatives, Runs
 
@@ -84,7 +84,9 @@ class KnownBoundaryGP(HostModel):
     ) -> None:
         extras = list(derivatives) if isinstance(derivatives, Iterable) else [derivatives]
         if not all(isinstance(extra, Derivatives) for extra in extras):
-            raise TypeError("derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY.")
+            raise TypeError(
+                "derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY."
+            )
         names = column_names(train_X) or column_names(bounds) or next((e.names for e in extras if e.names), None)
         if train_X is None:
             train_X = _no_inputs(bounds, extras, lengthscale, names)
@@ -146,8 +148,7 @@ class KnownBoundaryGP(HostModel):
         emulator.require_trained()
         knowledge, process = emulator.knowledge, emulator.process()
         X = as_points(X, "X", knowledge.dim, emulator.names).to(emulator.runs.X)
-        block = block_size(process, len(wrts), knowledge.projection_count * knowledge.dim)
-        return predict(process, X, wrts, full_cov, block, emulator.degrees_of_freedom())
+        return predict(process, X, wrts, full_cov, knowledge.projection_count, emulator.degrees_of_freedom())
 
     def predict(self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False) -> Prediction:
         """Predict the simulator, or its derivative `wrt`, at `m x d` points.
@@ -208,11 +209,16 @@ class KnownBoundaryGP(HostModel):
             return self._from_emulator(emulator.with_runs(more, hyper))
         X = self._points(X)
         Y, variance = (
-            torch.as_tensor(part, dtype=X.dtype, device=X.device) for part in (Y, emulator.new_variance if noise is None else noise)
+            torch.as_tensor(part, dtype=X.dtype, device=X.device)
+            for part in (Y, emulator.new_variance if noise is None else noise)
         )
         Y, variance = (part[..., 0] if part.ndim > 1 and part.shape[-1] == 1 else part for part in (Y, variance))
         dY = None if dY is None else torch.as_tensor(dY, dtype=X.dtype, device=X.device)
-        if Y.shape[-1:] != X.shape[-2:-1] or (dY is not None and dY.shape[-2:] != X.shape[-2:]) or not Y.isfinite().all():
+        if (
+            Y.shape[-1:] != X.shape[-2:-1]
+            or (dY is not None and dY.shape[-2:] != X.shape[-2:])
+            or not Y.isfinite().all()
+        ):
             raise ValueError(f"For X of shape {tuple(X.shape)}, Y must be finite and ... x q x 1, and dY ... x q x d.")
         if not X.shape[-2]:
             return self._from_emulator(replace(emulator, hyper=hyper))

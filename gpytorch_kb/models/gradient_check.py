@@ -43,7 +43,7 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
     misfit = changes - parts.sum(1)
     # With few runs, a repair can fit by chance, so it must remove more.
     enough = min(misfit.square().sum() / max(4, 2000 ** (3 / len(X))), changes.square().sum() / 3)
-    enough = max(enough, misfit.square().sum() / 600)  # No roughness explains a misfit this gross.
+    enough = max(enough, misfit.square().sum() / 1e4)  # No roughness explains a misfit this gross.
     if misfit.square().sum() < 0.02 * changes.square().sum():
         return
 
@@ -63,7 +63,8 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
             f"column {_name(columns[k], names)} "
             + ("seems to have the wrong sign" if -2 < factor < -0.5 else f"would need a factor of about {factor:.2g}")
             for k, factor, sd in zip(chosen, (1 + excess).tolist(), error.tolist(), strict=True)
-            if abs(factor - 1) > 4 * sd and (factor < -0.5 or factor > 3 or (factor < 0.3 and sizes[k] > changes.norm()))
+            if abs(factor - 1) > 4 * sd
+            and (factor < -0.5 or factor > 3 or (factor < 0.3 and sizes[k] > changes.norm()))
         ]
         if findings:
             repairs.append((left * (1 + (len(chosen) > 1)), ", and ".join(findings)))

@@ -67,7 +67,9 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):
         """Replace the runs, in raw units. The hyperparameters stay until the next `fit`."""
         old = self.emulator
         if old.fantasies or not old.runs.gradients.isnan().all():
-            raise ValueError("set_train_data would leave gradients or fantasies out of step. Build a new KnownBoundaryGP.")
+            raise ValueError(
+                "set_train_data would leave gradients or fantasies out of step. Build a new KnownBoundaryGP."
+            )
         X = old.runs.X if inputs is None else inputs[0] if isinstance(inputs, tuple) else inputs
         runs = Runs.checked(X, old.runs.Y if targets is None else targets, None, None, old.knowledge.dim, old.names)
         if strict and runs.X.shape != old.runs.X.shape:

@@ -13,7 +13,7 @@ from gpytorch_kb.models.knowledge import Knowledge
 from gpytorch_kb.models.objective import typical_lengthscale
 from gpytorch_kb.models.prior import KERNELS, Setting
 
-_WARP_KEYS = ("box", "bend", "growth", "reach")
+_WARP_KEYS = ("box", "bend", "growth", "slack")
 
 
 def _positive(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -31,7 +31,7 @@ class Hyperparameters(nn.Module):
     box: Tensor
     bend: Tensor
     growth: Tensor
-    reach: Tensor
+    slack: Tensor
     student: Tensor
 
     def __init__(
@@ -58,10 +58,17 @@ class Hyperparameters(nn.Module):
         ):
             value = default if given is None else _positive(given, name, tuple(default.shape)).to(box)
             self.register_parameter(f"log_{name}", nn.Parameter(value.log(), requires_grad=free and given is None))
-        state = {"box": box.clone(), "bend": box.new_zeros(dim), "growth": box.new_zeros(dim), "reach": box.new_ones(())}
+        state = {
+            "box": box.clone(),
+            "bend": box.new_zeros(dim),
+            "growth": box.new_zeros(dim),
+            "slack": box.new_zeros(2),
+        }
         if warp is not None:
             if not isinstance(warp, Mapping) or set(warp) != set(_WARP_KEYS):
-                raise ValueError(f"warp is {warp!r}. Pass it as model.hyperparameters gives it, with keys {_WARP_KEYS}.")
+                raise ValueError(
+                    f"warp is {warp!r}. Pass it as model.hyperparameters gives it, with keys {_WARP_KEYS}."
+                )
             given_state = {key: as_tensor(warp[key], f"warp[{key!r}]") for key in _WARP_KEYS}
             if any(given_state[key].shape != state[key].shape for key in _WARP_KEYS):
                 raise ValueError(f"This warp is not for {dim} inputs. Pass it as model.hyperparameters gives it.")
@@ -99,16 +106,16 @@ class Hyperparameters(nn.Module):
             self.box.clone(),
             self.bend.clone() if warped else None,
             self.growth.clone() if warped else None,
-            self.reach.clone() if self.reach < 1 else None,
+            self.slack.clone() if self.slack.all() else None,
         )
 
     @torch.no_grad()
     def assign(self, setting: Setting, student: bool) -> None:
         for name in self.free:
             self.get_parameter(f"log_{name}").copy_(getattr(setting, name).log())
-        for name, neutral in (("box", 0), ("bend", 0), ("growth", 0), ("reach", 1)):
+        for name in _WARP_KEYS:
             value = getattr(setting, name)
-            self.get_buffer(name)[...] = neutral if value is None else value
+            self.get_buffer(name)[...] = 0 if value is None else value
         self.kernel.fill_(list(KERNELS).index(setting.kernel))
         self.student.fill_(student)
         self._initial = None
@@ -122,9 +129,13 @@ class Hyperparameters(nn.Module):
     def as_arguments(self, with_noise: bool) -> dict[str, Any]:
         """Constructor arguments that fix these values."""
         setting = self.setting()
-        arguments = {"kernel": setting.kernel, "lengthscale": setting.lengthscale, "outputscale": setting.outputscale.item()}
+        arguments = {
+            "kernel": setting.kernel,
+            "lengthscale": setting.lengthscale,
+            "outputscale": setting.outputscale.item(),
+        }
         if with_noise:
             arguments["noise"] = setting.noise.item()
-        if setting.bend is not None or setting.reach is not None:
+        if setting.bend is not None or setting.slack is not None:
             arguments["warp"] = {key: self.get_buffer(key).tolist() for key in _WARP_KEYS}
         return arguments

@@ -55,7 +55,7 @@ class Knowledge:
         layout.require_within_limit(_is_flat(trend))
         bounds, box = _boxes(runs.sites, boundaries, bounds)
         samples = BoundarySamples(layout.boundaries, box, bounds)
-        scales = Scales(bounds, box, *_level_and_spread(runs, samples.levels, box[1] - box[0]))
+        scales = Scales(bounds, box, *_level_and_spread(runs, boundaries, samples.levels, box[1] - box[0]))
         require_agreement(boundaries, samples.probes, bounds, scales.spread)
         return cls(layout, trend, scales, samples)
 
@@ -110,12 +110,16 @@ class Knowledge:
         if not self.projection_count:
             return self._trend_functions(x, wrt)[..., None, :]
         if _is_flat(self.trend):
-            table = self.projector.of_one(wrt).to(x)[:, None] * self._trend_functions(x, ())[..., None, :]
+            table = self.projector.of_one(wrt).to(x)[:, None] * self._trend_functions(x.new_empty(self.dim), ())
         else:
             table = self.projector.evaluate(self._trend_functions, x, wrt)
         if mean:
-            table[..., 0] -= self.projector.known(x, wrt, self.scales.bounds)
-        return table
+            known = self.projector.known(x, wrt, self.scales.bounds)
+            table = table.expand(*known.shape, -1)
+            # With the points innermost, the sums over projections run along long rows.
+            gaps, basis = (table[..., 0] - known).movedim(-1, 0)[None], table[..., 1:].movedim((-1, -2), (0, 1))
+            return torch.cat([gaps, basis]).movedim((0, 1), (-1, -2))
+        return table.expand(*x.shape[:-1], -1, -1)
 
     def mean_and_basis(self, interpolation: Interpolation, table: Tensor) -> Tensor:
         """The `... x n x (1 + q)` prior mean and basis, given the boundaries."""
@@ -140,7 +144,9 @@ def _with_room(box: Tensor) -> Tensor:
 def _boxes(sites: Tensor, boundaries: Sequence[KnownBoundary], bounds: Tensor | None) -> tuple[Tensor, Tensor]:
     if bounds is not None:
         return bounds, torch.stack(torch.cat([bounds, sites]).aminmax(dim=0))
-    box = torch.stack(sites.aminmax(dim=0)) if len(sites) else sites.new_tensor([[0.0], [1.0]]).repeat(1, sites.shape[1])
+    box = (
+        torch.stack(sites.aminmax(dim=0)) if len(sites) else sites.new_tensor([[0.0], [1.0]]).repeat(1, sites.shape[1])
+    )
     bounds, (lower, upper) = box.clone(), box.clone()
     for column, at in (item for boundary in boundaries for item in boundary.fixed.items()):
         width = upper[column] - lower[column]
@@ -151,9 +157,14 @@ def _boxes(sites: Tensor, boundaries: Sequence[KnownBoundary], bounds: Tensor | 
     return _with_room(bounds), _with_room(box)
 
 
-def _level_and_spread(runs: Runs, sampled: Tensor, width: Tensor) -> tuple[float, float]:
+def _level_and_spread(
+    runs: Runs, boundaries: Sequence[KnownBoundary], sampled: Tensor, width: Tensor
+) -> tuple[float, float]:
     """From the runs; failing that from the boundaries too, then the derivatives; failing all, 0 and 1."""
-    values = runs.Y[~runs.Y.isnan()]
+    informative = ~runs.Y.isnan()
+    for boundary in boundaries:
+        informative &= bool(boundary.wrt) | (boundary.offset(runs.X, width) > 0)
+    values = runs.Y[informative].unique()
     pooled = torch.cat([values, sampled])
     level = (values if len(values) > 2 else pooled).mean().nan_to_num(0.0).item()
     changes = [(runs.gradients * width).flatten(), *(d.values * width[list(d.wrt)].prod() for d in runs.derivatives)]

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.algebra.conditioned import ConditionedKernel, Session
-from gpytorch_kb.algebra.gaussian import FIT_NUGGET, density_terms, factorize, projected_precision, trend_covariance
+from gpytorch_kb.algebra.gaussian import (
+    FIT_NUGGET,
+    assemble,
+    density_terms,
+    factorize,
+    projected_precision,
+    trend_covariance,
+)
 from gpytorch_kb.algebra.rows import Segment, join
 from gpytorch_kb.boundaries.layout import NO_BOUNDARIES
 from gpytorch_kb.models.knowledge import Knowledge
@@ -17,6 +24,10 @@ from gpytorch_kb.models.prior import Setting
 
 TILE = 300
 """Covariance tiles of this side stay in the cache."""
+LAYER = 3e-3
+"""The typical thickness of a slack boundary's layer, over the box's width."""
+SLACK_PENALTY = 6.0
+"""Prior odds of about 20 to 1 that the simulator is smooth right up to its boundaries."""
 
 
 def typical_lengthscale(knowledge: Knowledge) -> Tensor:
@@ -31,6 +42,8 @@ def log_prior(setting: Setting, knowledge: Knowledge) -> Tensor:
     if setting.bend is not None and setting.growth is not None:
         for values, scale, dof in ((setting.bend, 0.6, 3), (setting.growth, 0.1, 2)):
             penalty = penalty + (dof + 1) * torch.log1p(values.square() / (dof * scale**2)).sum()
+    if setting.slack is not None:
+        penalty = penalty + SLACK_PENALTY + ((setting.slack[1] / LAYER).log() / 1.5).square()
     return -0.5 * penalty
 
 
@@ -48,7 +61,10 @@ class RunLikelihood:
     def __init__(self, observations: Observations, knowledge: Knowledge) -> None:
         self.observations, self.knowledge = observations, knowledge
         self.exact = not observations.variance.nan_to_num(1.0).any()
-        self._values, self._row_weights = observations.values[:, None], (observations.floor[:1] / observations.floor)[:, None]
+        self._values, self._row_weights = (
+            observations.values[:, None],
+            (observations.floor[:1] / observations.floor)[:, None],
+        )
         self._pieces = observations.segments(TILE)
         with torch.no_grad():
             self._tables = [knowledge.table(segment) for segment in observations.rows]
@@ -60,22 +76,28 @@ class RunLikelihood:
         # Long lengthscales shrink the basis towards zero. Unless it is normalised, a flat prior rewards them for that.
         basis = functions[:, 1:]
         squared_norms = (basis.square() * self._row_weights).sum(0)
-        return torch.cat([self._values - functions[:, :1], basis * squared_norms.where(squared_norms > 0, 1.0).rsqrt()], 1)
+        return torch.cat(
+            [self._values - functions[:, :1], basis * squared_norms.where(squared_norms > 0, 1.0).rsqrt()], 1
+        )
+
+    def _tiles(self, session: Session) -> list[Tensor]:
+        return [session.tile(first, second) for i, first in enumerate(self._pieces) for second in self._pieces[: i + 1]]
 
     def _relative_noise(self, setting: Setting) -> Tensor:
         return self.observations.noise(setting.noise) / setting.outputscale
 
     def terms(self, setting: Setting) -> tuple[Tensor, Tensor, Tensor]:
         """`density_terms`. For exact data they do not depend on the outputscale, but for the floor on the noise."""
-        session, pieces = setting.conditioned(self.knowledge).session(), self._pieces
-        tiles = [session.tile(first, second) for i, first in enumerate(pieces) for second in pieces[: i + 1]]
-        return density_terms(tiles, self._relative_noise(setting), self._columns(session))
+        session = setting.conditioned(self.knowledge).session()
+        return density_terms(self._tiles(session), self._relative_noise(setting), self._columns(session))
 
     def log_density(self, setting: Setting) -> Tensor:
         if not len(self.observations):
             return 0 * setting.outputscale
         squares, determinant, count = self.terms(setting)
-        return -0.5 * (count * torch.log(2 * math.pi * setting.outputscale) + determinant + squares / setting.outputscale)
+        return -0.5 * (
+            count * torch.log(2 * math.pi * setting.outputscale) + determinant + squares / setting.outputscale
+        )
 
     def profiled(self, setting: Setting) -> tuple[Tensor, Tensor]:
         """For exact data, the log-density at the best outputscale, up to a constant, and that outputscale."""
@@ -83,11 +105,14 @@ class RunLikelihood:
         variance = squares / count + (RESOLUTION * self.knowledge.scales.spread) ** 2
         return -0.5 * (count * torch.log(variance / self.knowledge.scales.spread**2) + determinant), variance
 
-    def precision(self, setting: Setting) -> tuple[Tensor, Tensor]:
-        """The unit-variance precision with the trend integrated out, and its product with the residuals."""
-        session, rows = setting.conditioned(self.knowledge).session(), self.observations.rows
-        covariance, columns = session.covariance(rows, rows), self._columns(session)
+    def leave_rows_out(self, setting: Setting) -> tuple[Tensor, Tensor]:
+        """Each row's error given the others: over its typical size, and over its standard deviation. NaN if none."""
+        session = setting.conditioned(self.knowledge).session()
+        covariance, columns = assemble(self._tiles(session)), self._columns(session)
         root, _ = factorize(covariance, covariance.diagonal().abs(), self._relative_noise(setting), FIT_NUGGET)
         basis = torch.linalg.solve_triangular(root, columns[:, 1:], upper=False)
         precision = projected_precision(root, basis, trend_covariance(basis.T @ basis)[0])
-        return precision, precision @ columns[:, 0]
+        # A row that alone identifies the trend cannot be predicted from the others.
+        own = precision.diagonal().where(precision.diagonal() * root.square().sum(1) > 1e-9, torch.nan)
+        errors = precision @ columns[:, 0] / own
+        return errors * RESOLUTION / self.observations.floor.sqrt(), errors * (own / setting.outputscale).sqrt()

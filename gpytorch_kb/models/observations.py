@@ -79,7 +79,9 @@ def observe(runs: Runs, knowledge: Knowledge) -> Observations:
         values = _merge_repeats(points, values, keep & (variance == 0), keep, typical)
         floor = torch.full_like(values, (RESOLUTION * typical) ** 2)
         beside = offset < min(BESIDE, 4 * BESIDE / max(1, len(knowledge.layout.boundaries)))
-        parts.append([part[keep] for part in (torch.full_like(run, kind), points, values, variance, floor, run, beside)])
+        parts.append(
+            [part[keep] for part in (torch.full_like(run, kind), points, values, variance, floor, run, beside)]
+        )
     return Observations(tuple(sources), *(torch.cat(column) for column in zip(*parts, strict=True)))
 
 

@@ -28,7 +28,9 @@ class PosteriorPath(SamplePath):
             setting = model.emulator.hyper.setting()
             self.kernel, like = setting.conditioned(self.knowledge), setting.lengthscale
             seed = int(torch.randint(2**31, ()))
-            self.features = FourierFeatures([setting.factor()], self.knowledge.dim, FEATURES, seed, setting.warp(self.knowledge))
+            self.features = FourierFeatures(
+                [setting.factor()], self.knowledge.dim, FEATURES, seed, setting.warp(self.knowledge)
+            )
             shape, stddev = (*sample_shape, *model.batch_shape), process.prior.scale.sqrt()
             self.weights = stddev * torch.randn(*shape, FEATURES, dtype=like.dtype, device=like.device)
             draws = [self._draw(layer.rows) for layer in process.layers]

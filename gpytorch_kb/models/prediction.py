@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +11,16 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from gpytorch_kb.algebra.deferred import require_room
-from gpytorch_kb.algebra.posterior import Posterior
+from gpytorch_kb.algebra.posterior import Posterior, View
 from gpytorch_kb.algebra.rows import Segment
 from gpytorch_kb.inputs import Wrt
 
-BLOCK_ENTRIES = 250_000
+BLOCK_ENTRIES = 500_000
 """Cross-covariance entries per block: enough to amortise Python, and few enough to stay in the cache."""
+FEWEST_ROWS = 512
+"""With fewer, a triangular solve is limited by reading the factor."""
+BATCH_ENTRIES = 400_000
+"""Coordinates of projected points per call of the boundary functions."""
 
 
 @dataclass(frozen=True)
@@ -48,29 +53,45 @@ class Prediction:
         return self.mean - reach * self.stddev, self.mean + reach * self.stddev
 
 
-def block_size(process: Posterior, derivatives: int, projected_entries: int) -> int:
+def _by_point(values: Tensor, derivatives: int) -> Tensor:
+    return values.unflatten(-1, (derivatives, -1)).mT
+
+
+def _blocks(process: Posterior, points: Tensor, wrts: list[Wrt]) -> Iterator[View]:
+    """The prior's part costs little per point, so it is done for all of them. The rest is done a block at a time."""
+    whole = process.begin([Segment(points, wrt) for wrt in wrts])
+    assert whole.mean is not None
     observed = sum(layer.root.shape[-1] for layer in process.layers)
-    by_cache = max(BLOCK_ENTRIES // max(observed, 30), 512) // derivatives
-    return max(1, min(by_cache, 10 * BLOCK_ENTRIES // max(1, projected_entries * derivatives)))
+    most = max(BLOCK_ENTRIES // max(observed, 1), FEWEST_ROWS) // len(wrts) + 1
+    size = math.ceil(len(points) / math.ceil(len(points) / most))
+
+    def pieces(values: Tensor) -> list[Tensor]:
+        return [piece.flatten(0, 1) for piece in values.unflatten(0, (len(wrts), -1)).split(size, 1)]
+
+    for block, *fields in zip(points.split(size), *map(pieces, (whole.mean, whole.basis, whole.variance)), strict=True):
+        mean, basis, variance = fields
+        yield process.finish(View([Segment(block, wrt) for wrt in wrts], mean, basis, variance, variance, ()))
 
 
 @torch.no_grad()
-def predict(process: Posterior, X: Tensor, wrts: list[Wrt], full_cov: bool, block: int, dof: float) -> Prediction:
+def predict(process: Posterior, X: Tensor, wrts: list[Wrt], full_cov: bool, projections: int, dof: float) -> Prediction:
     """The derivatives `wrts` at each of the `m x d` points, as `... x m x len(wrts)` moments."""
-
-    def by_point(values: Tensor) -> Tensor:
-        return values.unflatten(-1, (len(wrts), -1)).mT
-
+    if not len(X):
+        return Prediction(*X.new_empty(2, 0, len(wrts)), X.new_empty(0, 0) if full_cov else None, dof)
+    # glibc hands freed blocks back to the system, to be faulted in again, until it has once freed a larger one.
+    torch.empty(30_000_000, dtype=torch.uint8)
+    X, covariance = X.T.contiguous().T, None  # Torch is far quicker along long columns than along short rows.
+    views: Iterable[View]
     if full_cov:
         require_room(len(X) * len(wrts), X)
-    means, variances, covariance = [], [], X.new_empty(0, 0) if full_cov else None
-    for points in X.split(len(X) if full_cov else block) if len(X) else ():
-        view = process.view([Segment(points, wrt) for wrt in wrts])
-        mean, variance = torch.broadcast_tensors(process.mean(view), process.variance(view))
-        means.append(by_point(mean))
-        variances.append(by_point(variance))
-        if full_cov:
-            order = by_point(torch.arange(mean.shape[-1])).flatten()
-            covariance = process.covariance(view)[..., order[:, None], order]
-    empty = [X.new_empty(0, len(wrts))]
-    return Prediction(torch.cat(means or empty, -2), torch.cat(variances or empty, -2), covariance, dof)
+        views = [view := process.view([Segment(X, wrt) for wrt in wrts])]
+        order = _by_point(torch.arange(len(X) * len(wrts)), len(wrts)).flatten()
+        covariance = process.covariance(view)[..., order[:, None], order]
+    else:
+        batches = X.split(1 + BATCH_ENTRIES // ((1 + projections) * X.shape[1] * len(wrts)))
+        views = (view for points in batches for view in _blocks(process, points, wrts))
+    moments = [torch.broadcast_tensors(process.mean(view), process.variance(view)) for view in views]
+    mean, variance = (
+        torch.cat([_by_point(part, len(wrts)) for part in parts], -2) for parts in zip(*moments, strict=True)
+    )
+    return Prediction(mean, variance, covariance, dof)

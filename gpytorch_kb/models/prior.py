@@ -35,7 +35,8 @@ class Setting(NamedTuple):
     box: Tensor
     bend: Tensor | None = None
     growth: Tensor | None = None
-    reach: Tensor | None = None
+    slack: Tensor | None = None
+    """The share of the boundaries' values that fades within a layer, and its thickness over the box's width."""
 
     def factor(self) -> Stationary:
         return KERNELS[self.kernel](range(len(self.lengthscale)), self.lengthscale[None])
@@ -46,7 +47,8 @@ class Setting(NamedTuple):
         return Warp(self.box, knowledge.warpable * self.bend, knowledge.warpable * self.growth)
 
     def conditioned(self, knowledge: Knowledge) -> ConditionedKernel:
-        return ConditionedKernel([self.factor()], knowledge.layout, knowledge.locations, self.warp(knowledge), self.reach)
+        slack = None if self.slack is None else (self.slack[0], self.slack[1] * self.box.diff(dim=0))
+        return ConditionedKernel([self.factor()], knowledge.layout, knowledge.locations, self.warp(knowledge), slack)
 
 
 class BoundaryPrior:
@@ -57,14 +59,14 @@ class BoundaryPrior:
         self.setting, self.knowledge, self.scale = setting, knowledge, setting.outputscale
         self.kernel = setting.conditioned(knowledge)
 
-    def look(self, rows: Rows, others: list[Rows], mean: bool) -> tuple[Tensor | None, Tensor, Tensor, list[Tensor]]:
+    def trend(self, rows: Rows, mean: bool) -> tuple[Tensor | None, Tensor]:
         session, knowledge = self.kernel.session(), self.knowledge
-        variance = session.variance(rows)
-        functions = join([knowledge.mean_and_basis(session.interpolation(s), knowledge.table(s, mean)) for s in rows], -2)
+        functions = join(
+            [knowledge.mean_and_basis(session.interpolation(s), knowledge.table(s, mean)) for s in rows], -2
+        )
         if self.coefficients is not None:
             functions = functions[..., :1] + functions[..., 1:] @ self.coefficients[..., None]
-        crosses = [session.covariance(rows, other) for other in others]
-        return functions[..., 0] if mean else None, functions[..., 1:], variance, crosses
+        return functions[..., 0] if mean else None, functions[..., 1:]
 
     def covariance(self, rows1: Rows, rows2: Rows) -> Tensor:
         return self.kernel.session().covariance(rows1, rows2)
@@ -85,6 +87,8 @@ def assimilate(process: Posterior, observations: Observations, inferred_noise: T
             if beside and process.layers:
                 squared = (part.values - process.mean(view)).square()
                 squared = squared * (squared > IMPLAUSIBLE**2 * (process.variance(view) + noise))
-                noise = noise + squared.new_zeros(len(part.wrts)).scatter_reduce(0, part.kind, squared, "amax")[part.kind]
+                noise = (
+                    noise + squared.new_zeros(len(part.wrts)).scatter_reduce(0, part.kind, squared, "amax")[part.kind]
+                )
             process = process.condition(view, part.values, noise)
     return process.merged()

@@ -98,10 +98,14 @@ class Runs:
         X = as_points(X, labels[0], dim, names)
         count, dim = X.shape
         if Y is None and gradients is None and count:
-            raise ValueError(f"{labels[0]} has {count} rows, but {labels[1]} is None. Give the outputs, or the gradients.")
+            raise ValueError(
+                f"{labels[0]} has {count} rows, but {labels[1]} is None. Give the outputs, or the gradients."
+            )
         Y = X.new_full((count,), torch.nan) if Y is None else as_values(Y, labels[1], count)
         if isinstance(variance, str) and variance != "infer":
-            raise ValueError(f'{labels[2]} is {variance!r}. Use None for a deterministic simulator, variances, or "infer".')
+            raise ValueError(
+                f'{labels[2]} is {variance!r}. Use None for a deterministic simulator, variances, or "infer".'
+            )
         if isinstance(variance, str):
             variance = X.new_full((count,), torch.nan)
         else:
@@ -120,7 +124,9 @@ class Runs:
         return cls(X, Y.to(X), variance.to(X), gradients.to(X))
 
     def plus(self, more: Runs) -> Runs:
-        columns = (torch.cat([getattr(self, f), getattr(more, f).to(self.X)]) for f in ("X", "Y", "variance", "gradients"))
+        columns = (
+            torch.cat([getattr(self, f), getattr(more, f).to(self.X)]) for f in ("X", "Y", "variance", "gradients")
+        )
         X, Y, variance, gradients = columns
         return replace(self, X=X, Y=Y, variance=variance, gradients=gradients)
 

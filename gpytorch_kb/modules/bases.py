@@ -12,6 +12,7 @@ from linear_operator import to_dense
 from torch import Tensor
 
 from gpytorch_kb.algebra.factors import Factor, Gaussian, Matern, Opaque
+from gpytorch_kb.algebra.rows import broadcast
 from gpytorch_kb.modules.matern import ProductMaternKernel
 
 _REMEDY = "Use RBFKernel, ProductMaternKernel, or a product of kernels that each have one column in active_dims."
@@ -55,13 +56,15 @@ def leaves(kernel: Kernel, columns: tuple[int, ...]) -> tuple[list[tuple[Kernel,
 def _require_product(kernel: Kernel, width: int) -> None:
     name = type(kernel).__name__
     if kernel.num_outputs_per_input(torch.empty(1, width), torch.empty(1, width)) != 1:
-        raise TypeError(f"{name} has several outputs per input. For gradients, wrap a plain base in BoundaryAdjustedKernelGrad.")
+        raise TypeError(
+            f"{name} has several outputs per input. For gradients, wrap a plain base in BoundaryAdjustedKernelGrad."
+        )
     if width > 1 and type(kernel) not in (RBFKernel, ProductMaternKernel):
         raise TypeError(f"{name} over {width} columns is not known to be a product of one-column kernels. {_REMEDY}")
 
 
 def _call(kernels: list[Kernel], x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
-    batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], *(kernel.batch_shape for kernel in kernels))
+    batch = broadcast(x1.shape[:-2], x2.shape[:-2], *(kernel.batch_shape for kernel in kernels))
     x1, x2 = x1.expand(*batch, -1, -1), x2.expand(*batch, -1, -1)
     return reduce(mul, (to_dense(k.forward(x1.to(k.dtype), x2.to(k.dtype), diag=diag)).double() for k in kernels))
 
@@ -82,7 +85,9 @@ def factors_of(kernel: Kernel, columns: tuple[int, ...], dim: int) -> tuple[list
             continue
         lengthscale = leaf.lengthscale.double()
         if lengthscale.shape[-1] not in (1, len(own)):
-            raise ValueError(f"The kernel has ard_num_dims={lengthscale.shape[-1]}, but its inputs have {len(own)} columns.")
+            raise ValueError(
+                f"The kernel has ard_num_dims={lengthscale.shape[-1]}, but its inputs have {len(own)} columns."
+            )
         lengthscale = lengthscale.expand(*lengthscale.shape[:-1], len(own))
         if own != tuple(range(dim)):
             places = torch.tensor(own, device=lengthscale.device)

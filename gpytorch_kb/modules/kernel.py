@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gpytorch_kb.algebra.conditioned import ConditionedKernel, site_locations
 from gpytorch_kb.algebra.deferred import LARGEST_EAGER, DeferredCovariance
 from gpytorch_kb.algebra.posterior import VARIANCE_FLOOR
-from gpytorch_kb.algebra.rows import Segment
+from gpytorch_kb.algebra.rows import Segment, broadcast
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.layout import NO_BOUNDARIES, Layout
 from gpytorch_kb.boundaries.projected import Projector
@@ -37,7 +37,11 @@ class WrapperKernel(Kernel):
 
     @property
     def batch_shape(self) -> torch.Size:
-        return torch.broadcast_shapes(self._batch_shape, self.base_kernel.batch_shape) if self._batch_shape else self.base_kernel.batch_shape
+        return (
+            broadcast(self._batch_shape, self.base_kernel.batch_shape)
+            if self._batch_shape
+            else self.base_kernel.batch_shape
+        )
 
     @batch_shape.setter
     def batch_shape(self, shape: torch.Size) -> None:
@@ -81,7 +85,9 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
         self, base_kernel: Kernel, boundaries: Iterable[KnownBoundary], units: Units | None = None, **kwargs: Any
     ) -> None:
         adopted = active_columns(base_kernel) if isinstance(base_kernel, Kernel) else None
-        super().__init__(**{"active_dims": adopted, **{key: value for key, value in kwargs.items() if value is not None}})
+        super().__init__(
+            **{"active_dims": adopted, **{key: value for key, value in kwargs.items() if value is not None}}
+        )
         # A private copy, because GPyTorch clears active_dims while it evaluates a kernel.
         self.columns = active_columns(self)
         if adopted not in (None, self.columns):
@@ -115,7 +121,11 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
     def register(self, link: Link, modules: list[Any]) -> None:
         link.kernel_tokens.add(self.token)
         for outer in modules:
-            if isinstance(outer, Kernel) and self in outer.modules() and active_columns(outer) not in (None, self.columns):
+            if (
+                isinstance(outer, Kernel)
+                and self in outer.modules()
+                and active_columns(outer) not in (None, self.columns)
+            ):
                 raise ValueError(
                     f"A {type(outer).__name__} around the BoundaryAdjustedKernel has active_dims of its own, which "
                     "the mean would not see. Set active_dims on the BoundaryAdjustedKernel instead."
@@ -175,7 +185,9 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
             covariance = kernel.session().tile(first, second, diag)
             if same:
                 covariance = floored(covariance, diag)
-            return scaled(covariance, scale, diag, self.batch_shape).to(x1.dtype if x1.is_floating_point() else self.dtype)
+            return scaled(covariance, scale, diag, self.batch_shape).to(
+                x1.dtype if x1.is_floating_point() else self.dtype
+            )
 
         if same and not diag and not self.training and x1.shape[-2] > LARGEST_EAGER:
             return DeferredCovariance(evaluate(True), lambda: evaluate(False))
@@ -213,7 +225,7 @@ def scaled(covariance: Tensor, scale: Tensor | None, diag: bool, batch_shape: to
     if scale is not None:
         covariance = covariance * scale[(..., *[None] * events)]
     if batch_shape:
-        batch = torch.broadcast_shapes(batch_shape, covariance.shape[:-events])
+        batch = broadcast(batch_shape, covariance.shape[:-events])
         covariance = covariance.expand(*batch, *covariance.shape[-events:])
     return covariance
 
@@ -223,7 +235,9 @@ def adjusted_part(kernel: nn.Module) -> BoundaryAdjustedKernel:
     modules = list(kernel.modules()) if isinstance(kernel, nn.Module) else []
     found = [module for module in modules if isinstance(module, BoundaryAdjustedKernel)]
     if len(found) != 1:
-        raise TypeError(f"Expected a kernel that holds one BoundaryAdjustedKernel, but {type(kernel).__name__} holds {len(found)}.")
+        raise TypeError(
+            f"Expected a kernel that holds one BoundaryAdjustedKernel, but {type(kernel).__name__} holds {len(found)}."
+        )
     return found[0]
 
 

@@ -24,7 +24,10 @@ from botorch.models.transforms.outcome import Standardize
 from gpytorch.models import GP
 from torch import Tensor, nn
 
-_HONOURED = {"input_transform": (Normalize, InputStandardize, AffineInputTransform), "outcome_transform": (Standardize,)}
+_HONOURED = {
+    "input_transform": (Normalize, InputStandardize, AffineInputTransform),
+    "outcome_transform": (Standardize,),
+}
 
 
 class Units(NamedTuple):
@@ -52,8 +55,8 @@ class Link:
     def check(self) -> None:
         if self.has_derivative_rows and self.transforms:
             raise ValueError(
-                f"{' and '.join(type(t).__name__ for t in self.transforms.values())} would corrupt derivative rows. Use "
-                "KnownBoundaryGP, which scales by the chain rule, or pass outcome_transform=None and no input_transform."
+                f"The model's {' and '.join(self.transforms)} would corrupt derivative rows. Use KnownBoundaryGP, "
+                "which scales by the chain rule, or pass outcome_transform=None and no input_transform."
             )
         for name, transform in self.transforms.items():
             always = all(getattr(transform, f"transform_on_{when}", True) for when in ("train", "eval", "fantasize"))
@@ -76,21 +79,28 @@ class Link:
         """The map to raw units from those of the `... x d` points: `... x 1 x d` for x, and `... x 1` for y."""
         if stated is None and not self.transforms:
             return None
-        x_offset, x_scale, y_offset, y_scale = (
-            torch.as_tensor(part, dtype=torch.float64, device=like.device) for part in stated or Units()
-        )
-        x_offset, x_scale = (part + part.new_zeros(1, like.shape[-1]) for part in (x_offset, x_scale))
+        shift = like.new_zeros(1, like.shape[-1], dtype=torch.float64)
+        stretch = torch.ones_like(shift)
         if (transform := self.transforms.get("input_transform")) is not None:
             shift, stretch = transform.offset.double(), transform.coefficient.double()
             if transform.reverse:
                 shift, stretch = -shift / stretch, 1 / stretch
             if getattr(transform, "indices", None) is not None:
                 blank = shift.new_zeros(*shift.shape[:-1], like.shape[-1])
-                shift, stretch = blank.index_copy(-1, transform.indices, shift), (blank + 1).index_copy(-1, transform.indices, stretch)
-            x_offset, x_scale = x_offset + x_scale * shift, x_scale * stretch
+                shift, stretch = (
+                    blank.index_copy(-1, transform.indices, shift),
+                    (blank + 1).index_copy(-1, transform.indices, stretch),
+                )
         if (transform := self.transforms.get("outcome_transform")) is not None:
-            y_offset, y_scale = y_offset + y_scale * transform.means[..., 0], y_scale * transform.stdvs[..., 0]
-        return Units(x_offset, x_scale, y_offset, y_scale)
+            level, spread = transform.means[..., 0].double(), transform.stdvs[..., 0].double()
+        else:
+            level, spread = shift.new_zeros(1), shift.new_ones(1)
+        if stated is None:
+            return Units(shift, stretch, level, spread)
+        x_offset, x_scale, y_offset, y_scale = (
+            torch.as_tensor(part, dtype=torch.float64, device=like.device) for part in stated
+        )
+        return Units(x_offset + x_scale * shift, x_scale * stretch, y_offset + y_scale * level, y_scale * spread)
 
 
 class Linked:
@@ -128,7 +138,9 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> nn.
         return None
     link = parent.__dict__.get("_known_boundary_link")
     children = {**parent._modules, name: child}
-    if isinstance(parent, GP) and not any(isinstance(module, GP) for module in (() if child is None else child.modules())):
+    if isinstance(parent, GP) and not any(
+        isinstance(module, GP) for module in (() if child is None else child.modules())
+    ):
         if child is not None and any(isinstance(module, Linked) for module in child.modules()):
             link = link or Link()
             children[name] = child = _own_copy(child, link)
@@ -140,7 +152,11 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> nn.
         below = (getattr(module, "_known_boundary_link", None) for module in children.values())
         for found in filter(None, (link, *below)):
             Link(transforms, has_derivative_rows=found.has_derivative_rows).check()
-            found.transforms = {key: value for key, value in {**found.transforms, **transforms}.items() if key != name or child is not None}
+            found.transforms = {
+                key: value
+                for key, value in {**found.transforms, **transforms}.items()
+                if key != name or child is not None
+            }
     return child
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
@@ -35,8 +35,21 @@ def mean_derivative(mean: Mean, x: Tensor, wrt: Wrt) -> Tensor:
         shift = x.new_zeros(*values.shape, x.shape[-1], requires_grad=True)
         values = mean(x + shift)
         for column in wrt:
-            values = torch.autograd.grad(values.sum() + 0 * shift.square().sum(), shift, create_graph=True)[0][..., column]
+            values = torch.autograd.grad(values.sum() + 0 * shift.square().sum(), shift, create_graph=True)[0][
+                ..., column
+            ]
     return values + 0  # Leaves the graph behind if gradients are off.
+
+
+class _Answer(NamedTuple):
+    wrt: Wrt
+    question: list[Tensor]
+    known: Tensor
+
+    def answers(self, x: Tensor, wrt: Wrt, units: Units | None) -> bool:
+        asked = [x, *(units or ())]
+        alike = (wrt, len(asked), x.device) == (self.wrt, len(self.question), self.known.device)
+        return alike and all(map(torch.equal, asked, self.question))
 
 
 class KnownBoundaryMean(Mean, Linked):
@@ -68,6 +81,7 @@ class KnownBoundaryMean(Mean, Linked):
             raise TypeError(f"base_mean is {base_mean!r}. Give a GPyTorch mean, such as ConstantMean().")
         self.kernel.layout.require_within_limit(is_constant(self.base_mean))
         self._checked = False
+        self._last: _Answer | None = None
 
     def register(self, link: Link, modules: list[Any]) -> None:
         link.mean_tokens.add(self.kernel.token)
@@ -103,10 +117,21 @@ class KnownBoundaryMean(Mean, Linked):
         if is_constant(self.base_mean):
             return self.base_mean(x)[..., None] * projector.of_one(wrt).to(x.device)
         places = self.kernel.to_model_units(projector.places, x)
-        return projector.evaluate(lambda at, of: mean_derivative(self.base_mean, at, of)[..., None], x, wrt, places)[..., 0]
+        return projector.evaluate(lambda at, of: mean_derivative(self.base_mean, at, of)[..., None], x, wrt, places)[
+            ..., 0
+        ]
 
     def _known(self, x: Tensor, wrt: Wrt, units: Units | None) -> Tensor:
-        """The boundaries' values at the projections, in the model's units."""
+        """The boundaries' values at the projections, in the model's units. Training asks the same each step."""
+        last = self._last
+        if x.requires_grad or last is None or not last.answers(x, wrt, units):
+            known = self._compute_known(x, wrt, units)
+            if x.requires_grad or not self.training:
+                return known
+            last = self._last = _Answer(wrt, [part.clone() for part in (x, *(units or ()))], known)
+        return last.known
+
+    def _compute_known(self, x: Tensor, wrt: Wrt, units: Units | None) -> Tensor:
         projector = self.kernel.projector(x.shape[-1])
         raw = x.double() if units is None else units.x_offset + units.x_scale * x
         # No bounds are known here. The box around the rows, which include the runs, stands in for them.

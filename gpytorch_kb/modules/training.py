@@ -16,8 +16,8 @@ from gpytorch_kb.algebra.conditioned import ConditionedKernel
 from gpytorch_kb.algebra.evidence import BoundarySamples
 from gpytorch_kb.algebra.rows import Segment
 from gpytorch_kb.boundaries import resolve_boundaries
-from gpytorch_kb.inputs import ArrayLike, as_bounds
 from gpytorch_kb.boundaries.layout import NO_BOUNDARIES
+from gpytorch_kb.inputs import ArrayLike, as_bounds
 from gpytorch_kb.modules.kernel import adjusted_part
 
 

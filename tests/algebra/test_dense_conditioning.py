@@ -47,7 +47,10 @@ def test_values_slopes_and_curvatures_in_the_model(seed):
     boundaries = random_boundaries(random, wave, derivatives=True)[:2] if seed < 14 else []
     X, sites, tests = points(4, dim, seed), points(2, dim, seed + 1), points(2, dim, seed + 2)
     dY = wave.gradient(X).masked_fill(torch.from_numpy(random.random((4, dim)) < 0.5), torch.nan)
-    extras = [Derivatives(sites, wave(sites, (0, 0)), (0, 0)), Derivatives(sites[:1], wave(sites[:1], (0, 1)), (1, 0), 0.3)]
+    extras = [
+        Derivatives(sites, wave(sites, (0, 0)), (0, 0)),
+        Derivatives(sites[:1], wave(sites[:1], (0, 1)), (1, 0), 0.3),
+    ]
     options = {"kernel": kernel, "trend": trend, "lengthscale": lengthscale, "outputscale": 2.0}
     model = KnownBoundaryGP(X, wave(X), boundaries, bounds=unit_box(dim), train_dY=dY, derivatives=extras, **options)
     runs = [row(x) for x in X] + [row(X[i], (j,)) for i, j in (~dY.isnan()).nonzero().tolist()]
@@ -76,7 +79,7 @@ def test_a_warped_kernel(planes):
         return mp.diff(covariance, (mp.mpf(first[0]), mp.mpf(second[0])), (first[1], second[1]))
 
     boundaries, X, tests = [wave.boundary(fixed) for fixed in planes], points(3, 2), points(2, 2, 1)
-    warp = {"box": unit_box(2), "bend": bend, "growth": growth, "reach": 1.0}
+    warp = {"box": unit_box(2), "bend": bend, "growth": growth, "slack": [0, 0]}
     model = KnownBoundaryGP(
         X, wave(X), boundaries, train_dY=wave.gradient(X), lengthscale=lengthscale, outputscale=1.0, warp=warp
     )
@@ -107,7 +110,9 @@ def test_the_variance_is_accurate_beside_a_boundary(name, length):
     boundaries = [KnownBoundary(fixed, 0.0) for fixed in NEAR_SETS[name]]
     centre = torch.tensor([0.6, 0.35, 0.8], dtype=torch.float64)
     gaps = (0.0, 1e-9, -1e-9, 1e-6, 1e-3, 0.13, -2.0)
-    X = torch.stack([b.project(centre) + gap * torch.eye(3, dtype=torch.float64)[0] for b in boundaries[:2] for gap in gaps])
+    X = torch.stack(
+        [b.project(centre) + gap * torch.eye(3, dtype=torch.float64)[0] for b in boundaries[:2] for gap in gaps]
+    )
     oracle = Oracle(stationary("rbf", [length] * 3), boundaries, None)
     expected = [float(oracle.prior(row(x), row(x))) for x in X]
     covar = pair(boundaries, rbf([length] * 3))[1]
@@ -141,18 +146,18 @@ def test_order_and_repeats_change_nothing(seed):
 
 @pytest.mark.parametrize("kernel", ["rbf", "matern52"])
 @pytest.mark.parametrize("seed", range(5))
-def test_a_short_reach_is_exact_on_the_boundaries_and_forgets_them_elsewhere(kernel, seed):
+def test_slack_boundaries_stay_exact_and_can_be_forgotten_elsewhere(kernel, seed):
     wave, X = Wave(3), points(8, 3)
     boundaries = random_boundaries(np.random.default_rng(seed), wave)
     options = {"kernel": kernel, "lengthscale": 0.6, "outputscale": 1.0, "bounds": unit_box(3)}
     warp = {"box": unit_box(3), "bend": [0] * 3, "growth": [0] * 3}
     tests = points(3, 3, 5)
-    model = KnownBoundaryGP(X, wave(X), boundaries, warp={**warp, "reach": 0.3}, **options)
+    model = KnownBoundaryGP(X, wave(X), boundaries, warp={**warp, "slack": [0.4, 0.1]}, **options)
     on = torch.cat([boundary.project(tests) for boundary in boundaries])
     close(model.predict(on).mean, wave(on))
     close(model.predict(on).variance, 0.0, 1e-20)
     assert torch.linalg.eigvalsh(model.predict(points(9, 3, 3), full_cov=True).covariance).min() > 0
-    faded = KnownBoundaryGP(X, wave(X), boundaries, warp={**warp, "reach": 1e-4}, **options).predict(tests)
+    faded = KnownBoundaryGP(X, wave(X), boundaries, warp={**warp, "slack": [1, 1e-4]}, **options).predict(tests)
     plain = KnownBoundaryGP(X, wave(X), **options).predict(tests)
     close(faded.mean, plain.mean, 1e-8)
     close(faded.variance, plain.variance, 1e-8)

@@ -84,7 +84,9 @@ def test_the_r_package(reference):
         def g(x, formula=case["function"]):
             return eval(formula, {"np": np, "x": x})
 
-        planes = [KnownBoundary.from_numpy(dict(zip(b["dims"], b["values"], strict=True)), g) for b in case["boundaries"]]
+        planes = [
+            KnownBoundary.from_numpy(dict(zip(b["dims"], b["values"], strict=True)), g) for b in case["boundaries"]
+        ]
         model = KnownBoundaryGP(
             case["x_train"] or None,
             case["y_train"] or None,

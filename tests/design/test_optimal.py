@@ -22,7 +22,9 @@ SLIDES = {"lengthscale": 0.4 / 2**0.5, "outputscale": 1.0, "trend": 0.0, "bounds
 
 @pytest.mark.parametrize("runs", [0, 5])
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("options", [{}, {"trend": "constant"}, {"trend": "linear"}, {"train_Yvar": 0.1, "kernel": "matern52"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"trend": "constant"}, {"trend": "linear"}, {"train_Yvar": 0.1, "kernel": "matern52"}]
+)
 def test_the_criterion_equals_rebuilding(runs, gradients, options):
     X, new, options = points(5, 2)[:runs], points(8, 2, 1).view(2, 4, 2), {**SLIDES, **options}
     model = KnownBoundaryGP(X, WAVE(X), EDGE, **options)
@@ -44,12 +46,14 @@ def test_it_agrees_with_botorchs_fantasies(ours):
     found = qIntegratedVarianceReduction(model, region)(new) - integrated_variance(model, mc_points=region)
     expected = qNegIntegratedPosteriorVariance(model, region)(new)
     close(found, expected, 0, 1e-6)
-    close(torch.autograd.grad(found.sum(), new)[0], torch.autograd.grad(expected.sum(), new)[0], 1e-9, 1e-4)
+    assert torch.autograd.gradcheck(qIntegratedVarianceReduction(model, region), new, eps=1e-4, atol=1e-6, rtol=1e-3)
 
 
 def test_the_input_constructor_and_optimize_acqf():
     model = single_task(7)
-    inputs = get_acqf_input_constructor(qIntegratedVarianceReduction)(model=model, bounds=RAW_BOUNDS.T.tolist(), num_mc_points=64)
+    inputs = get_acqf_input_constructor(qIntegratedVarianceReduction)(
+        model=model, bounds=RAW_BOUNDS.T.tolist(), num_mc_points=64
+    )
     best, value = optimize_acqf(qIntegratedVarianceReduction(**inputs), RAW_BOUNDS, 2, 2, 16)
     assert value > qIntegratedVarianceReduction(**inputs)(points(2, RAW_BOUNDS, 8))
     assert integrated_variance(model, v_optimal(model, 2)) < 1.1 * integrated_variance(model, best)
@@ -81,7 +85,9 @@ def test_designs_follow_the_region_and_avoid_earlier_runs():
 def test_designs_are_seeded_and_do_not_depend_on_units(design, fit):
     scale, shift = torch.tensor([1e6, 1e-5], dtype=torch.float64), torch.tensor([-3e6, 0.0], dtype=torch.float64)
     unit = KnownBoundaryGP(None, None, EDGE, bounds=unit_box(2))
-    raw = KnownBoundaryGP(None, None, [KnownBoundary({0: -3e6}, lambda x: WAVE((x - shift) / scale))], bounds=shift + scale * unit_box(2))
+    raw = KnownBoundaryGP(
+        None, None, [KnownBoundary({0: -3e6}, lambda x: WAVE((x - shift) / scale))], bounds=shift + scale * unit_box(2)
+    )
     unit, raw, state = (unit.fit() if fit else unit), (raw.fit() if fit else raw), torch.get_rng_state()
     assert torch.equal(design(unit, 6, seed=1), design(unit, 6, seed=1)) and torch.equal(state, torch.get_rng_state())
     assert not torch.equal(design(unit, 6, seed=1), design(unit, 6, seed=2))
@@ -107,7 +113,13 @@ def test_the_warp_is_the_papers_integral():
 
 
 @pytest.mark.parametrize(
-    "call", [lambda m: v_optimal(m, 2.5), lambda m: v_optimal(m, 10**6), lambda m: v_optimal(m, 2, mc_points=[]), lambda m: v_optimal("m", 2)]
+    "call",
+    [
+        lambda m: v_optimal(m, 2.5),
+        lambda m: v_optimal(m, 10**6),
+        lambda m: v_optimal(m, 2, mc_points=[]),
+        lambda m: v_optimal("m", 2),
+    ],
 )
 def test_bad_input(call):
     with pytest.raises((TypeError, ValueError), match="whole number|limit|empty|single-output"):

@@ -49,7 +49,10 @@ def test_a_process_pool(serial):
 def test_a_local_dask_cluster(serial):
     from distributed import Client, LocalCluster
 
-    with LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as cluster,
+        Client(cluster) as client,
+    ):
         close(sequential_design(start(), smooth, 6, 3, client.get_executor()).train_inputs[0], serial.train_inputs[0])
 
 

@@ -23,7 +23,9 @@ def test_missing_partials_are_left_out():
         for dY in (some, wave.gradient(inputs))
     )
     runs = [row(x, wrt) for x in inputs for wrt in ((), (0,), (2,))]
-    mean, covariance = Oracle(stationary("rbf", [0.7] * 4), [], wave, trend="constant").predict([row(x) for x in new], runs)
+    mean, covariance = Oracle(stationary("rbf", [0.7] * 4), [], wave, trend="constant").predict(
+        [row(x) for x in new], runs
+    )
     close(found.mean, mean, 1e-9)
     close(found.variance, covariance.diagonal(), 1e-9)
     assert (found.variance > full.variance).all()
@@ -65,14 +67,19 @@ def test_derivative_intervals_cover_draws_from_the_process():
     covariance = DerivativeKernel(rbf([0.3, 0.4], 1.5, RBFKernel(ard_num_dims=2)))(rows).to_dense().detach()
     covered = []
     for draw in torch.distributions.MultivariateNormal(0 * covariance[0], covariance).sample((150,)):
-        lower, upper = KnownBoundaryGP(X, draw[:6], kernel="rbf", lengthscale=[0.3, 0.4]).fit().predict(NEW, (1,)).interval()
+        lower, upper = (
+            KnownBoundaryGP(X, draw[:6], kernel="rbf", lengthscale=[0.3, 0.4]).fit().predict(NEW, (1,)).interval()
+        )
         covered.append((lower < draw[6:]) & (draw[6:] < upper))
     assert 0.92 < torch.cat(covered).double().mean() < 0.98
 
 
 def test_the_matern_gradient_and_hessian_at_a_training_point():
     model = KnownBoundaryGP(X, WAVE(X), EDGE, kernel="matern52", **FIXED)
-    oracle, wrts = Oracle(stationary("matern52", [0.3, 0.4]), EDGE, WAVE, 1.5, "constant"), [(0,), (1,), (0, 0), (0, 1), (0, 1), (1, 1)]
+    oracle, wrts = (
+        Oracle(stationary("matern52", [0.3, 0.4]), EDGE, WAVE, 1.5, "constant"),
+        [(0,), (1,), (0, 0), (0, 1), (0, 1), (1, 1)],
+    )
     expected = oracle.predict([row(X[0], wrt) for wrt in wrts], [row(x) for x in X])[0]
     close(torch.cat([model.predict(X[:1], wrt).mean for wrt in wrts]), expected, 1e-7)
 
@@ -95,7 +102,9 @@ def test_a_value_on_one_face_and_a_slope_on_another():
 def test_a_slope_along_a_boundary_is_redundant():
     on = EDGE[0].project(NEW)
     plain = KnownBoundaryGP(X, WAVE(X), EDGE, bounds=unit_box(2)).fit()
-    told = KnownBoundaryGP(X, WAVE(X), EDGE, bounds=unit_box(2), derivatives=Derivatives(on, WAVE(on, (1,)), (1,))).fit()
+    told = KnownBoundaryGP(
+        X, WAVE(X), EDGE, bounds=unit_box(2), derivatives=Derivatives(on, WAVE(on, (1,)), (1,))
+    ).fit()
     close(told.predict(NEW).mean, plain.predict(NEW).mean)
     close(told.predict(NEW).variance, plain.predict(NEW).variance)
 
@@ -142,7 +151,9 @@ def test_fantasies_equal_rebuilding(gradients):
     assert found.mean.shape == (8, 3, 5, 1) and fantasy.batch_shape == (8, 3)
     for f, b in ((0, 0), (5, 2)):
         dY = torch.cat([WAVE.gradient(X), slopes[b]])
-        rebuilt = KnownBoundaryGP(fantasy.train_inputs[0][f, b], fantasy.train_targets[f, b], EDGE, train_dY=dY, **FIXED)
+        rebuilt = KnownBoundaryGP(
+            fantasy.train_inputs[0][f, b], fantasy.train_targets[f, b], EDGE, train_dY=dY, **FIXED
+        )
         close(found.mean[f, b, :, 0], rebuilt.predict(NEW).mean, 1e-7)
         close(found.variance[f, b, :, 0], rebuilt.predict(NEW).variance)
 

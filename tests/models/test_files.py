@@ -22,7 +22,9 @@ def trend(x):
 def rich_model():
     dY = WAVE.gradient(X).index_fill(0, torch.tensor([2]), torch.nan)
     curvature = Derivatives(NEW[:1], WAVE(NEW[:1], (1, 1)), (1, 1), variance=0.01)
-    return KnownBoundaryGP(X, WAVE(X), BOUNDARIES, bounds=unit_box(2), train_dY=dY, derivatives=[curvature], trend=trend).fit()
+    return KnownBoundaryGP(
+        X, WAVE(X), BOUNDARIES, bounds=unit_box(2), train_dY=dY, derivatives=[curvature], trend=trend
+    ).fit()
 
 
 def summary(model):
@@ -53,7 +55,12 @@ def test_a_version_1_file_still_opens():
 
 
 @pytest.mark.parametrize(
-    "options", [{"train_Yvar": "infer"}, {"train_Yvar": 0.01, "trend": "linear"}, {"kernel": "matern32", "lengthscale": 0.5, "trend": 2}]
+    "options",
+    [
+        {"train_Yvar": "infer"},
+        {"train_Yvar": 0.01, "trend": "linear"},
+        {"kernel": "matern32", "lengthscale": 0.5, "trend": 2},
+    ],
 )
 def test_options_and_later_runs_survive(options, tmp_path):
     model = KnownBoundaryGP(X, WAVE(X), **options).fit().condition_on_observations(NEW / 2, WAVE(NEW / 2))

@@ -9,7 +9,17 @@ import pytest
 import torch
 from botorch.fit import fit_gpytorch_mll
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from helpers import RAW_BOUNDARIES, RAW_BOUNDS, Recorder, adam, close, on_raw_boundaries, points, raw_simulator, unit_box
+from helpers import (
+    RAW_BOUNDARIES,
+    RAW_BOUNDS,
+    Recorder,
+    adam,
+    close,
+    on_raw_boundaries,
+    points,
+    raw_simulator,
+    unit_box,
+)
 from oracle import Wave
 from scipy import stats
 
@@ -89,7 +99,9 @@ def test_an_adam_loop_trains_the_model(options):
 def test_the_marginal_likelihood_is_the_dense_one():
     model = KnownBoundaryGP(X, Y, RAW_BOUNDARIES, trend=20.0, train_Yvar=0.05, **FIXED).train()
     marginal = model.likelihood(model(X))
-    dense = stats.multivariate_normal(marginal.mean.detach(), marginal.covariance_matrix.detach() + 0.05 * torch.eye(12))
+    dense = stats.multivariate_normal(
+        marginal.mean.detach(), marginal.covariance_matrix.detach() + 0.05 * torch.eye(12)
+    )
     close(marginal.log_prob(Y), dense.logpdf(Y), 1e-6)
 
 
@@ -98,7 +110,9 @@ def test_the_marginal_likelihood_is_the_dense_one():
 def test_the_closed_form_gradient_against_finite_differences(kernel, trend):
     wave, inputs = Wave(2), points(6, 2)
     boundaries = [wave.boundary({0: 0.0}), wave.boundary({0: 0.3}), wave.boundary({1: 1.0})]
-    model = KnownBoundaryGP(inputs, wave(inputs), boundaries, train_dY=wave.gradient(inputs), train_Yvar="infer", trend=trend)
+    model = KnownBoundaryGP(
+        inputs, wave(inputs), boundaries, train_dY=wave.gradient(inputs), train_Yvar="infer", trend=trend
+    )
     start = model.hyper.setting()._replace(kernel=kernel)
     values = {"lengthscale": [0.35, 0.25], "outputscale": 1.5, "noise": 0.1, "bend": [0.3, -0.2], "growth": [0.1, 0.4]}
 
@@ -112,7 +126,9 @@ def test_the_closed_form_gradient_against_finite_differences(kernel, trend):
 @pytest.mark.parametrize(("trend", "q"), [("constant", 1), ("linear", 3)])
 def test_stephensons_variance_and_student_t_intervals(trend, q):
     lengths = torch.tensor(FIXED["lengthscale"], dtype=torch.float64)
-    model = KnownBoundaryGP(torch.cat([X, X[:2]]), torch.cat([Y, Y[:2]]), kernel="rbf", lengthscale=lengths, trend=trend).fit()
+    model = KnownBoundaryGP(
+        torch.cat([X, X[:2]]), torch.cat([Y, Y[:2]]), kernel="rbf", lengthscale=lengths, trend=trend
+    ).fit()
     inverse = torch.exp(-0.5 * torch.cdist(X / lengths, X / lengths) ** 2).inverse()
     H = torch.cat([torch.ones(12, 1), X], 1)[:, :q]
     variance = Y @ (inverse - inverse @ H @ (H.T @ inverse @ H).inverse() @ H.T @ inverse) @ Y / (12 - q - 2)
@@ -165,8 +181,16 @@ def test_runs_on_a_boundary_and_repeats_add_nothing(model):
 def test_other_forms_of_the_same_input():
     inputs = torch.tensor([[0, 1], [2, 5], [4, 2], [7, 7], [5, 0], [1, 8]])
     outputs = inputs[:, 0] * inputs[:, 1] + 3
-    forms = [lambda t: t, lambda t: t.tolist(), lambda t: t.float(), lambda t: np.asfortranarray(t.numpy()), lambda t: t.double()]
-    means = [KnownBoundaryGP(form(inputs), form(outputs[:, None])).fit().predict(form(inputs + 1)).mean for form in forms]
+    forms = [
+        lambda t: t,
+        lambda t: t.tolist(),
+        lambda t: t.float(),
+        lambda t: np.asfortranarray(t.numpy()),
+        lambda t: t.double(),
+    ]
+    means = [
+        KnownBoundaryGP(form(inputs), form(outputs[:, None])).fit().predict(form(inputs + 1)).mean for form in forms
+    ]
     assert all(torch.equal(mean, means[0]) for mean in means)
 
 
@@ -309,7 +333,9 @@ def _with(boundary, **options):
         (lambda: KnownBoundaryGP(torch.rand(20_001, 1), torch.rand(20_001)), "limit of 20,000"),
         (lambda: KnownBoundaryGP(X, Y, **FIXED).predict(torch.zeros(10**6, 2), full_cov=True), "marginal variances"),
         (
-            lambda: KnownBoundaryGP(None, None, [Wave(10).boundary({c: at}) for c in range(10) for at in (0, 1)], bounds=unit_box(10)),
+            lambda: KnownBoundaryGP(
+                None, None, [Wave(10).boundary({c: at}) for c in range(10) for at in (0, 1)], bounds=unit_box(10)
+            ),
             "59,048 evaluations",
         ),
     ],

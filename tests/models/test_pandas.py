@@ -22,13 +22,22 @@ def frame(values, shuffled=True):
 @pytest.fixture(scope="module")
 def named():
     slopes = Derivatives(frame(NEW / 2), WAVE(NEW / 2, (1,)), (NAMES[1],))
-    options = {"bounds": frame(unit_box(3)), "train_dY": frame(WAVE.gradient(X))[["rate", "k6"]], "derivatives": [slopes]}
+    options = {
+        "bounds": frame(unit_box(3)),
+        "train_dY": frame(WAVE.gradient(X))[["rate", "k6"]],
+        "derivatives": [slopes],
+    }
     return KnownBoundaryGP(frame(X, False), pd.Series(WAVE(X)), [KnownBoundary({"k6": 0.0}, WAVE)], **options, **FIXED)
 
 
 def test_columns_are_matched_by_name(named, tmp_path):
-    dY, slopes = WAVE.gradient(X).index_fill(1, torch.tensor([1]), torch.nan), Derivatives(NEW / 2, WAVE(NEW / 2, (1,)), (1,))
-    plain = KnownBoundaryGP(X, WAVE(X), [WAVE.boundary({0: 0.0})], bounds=unit_box(3), train_dY=dY, derivatives=[slopes], **FIXED)
+    dY, slopes = (
+        WAVE.gradient(X).index_fill(1, torch.tensor([1]), torch.nan),
+        Derivatives(NEW / 2, WAVE(NEW / 2, (1,)), (1,)),
+    )
+    plain = KnownBoundaryGP(
+        X, WAVE(X), [WAVE.boundary({0: 0.0})], bounds=unit_box(3), train_dY=dY, derivatives=[slopes], **FIXED
+    )
     named.save(tmp_path / "model")
     for model in (named, KnownBoundaryGP.load(tmp_path / "model", [KnownBoundary({"k6": 0.0}, WAVE)])):
         assert model.input_names == tuple(NAMES)
@@ -36,7 +45,10 @@ def test_columns_are_matched_by_name(named, tmp_path):
         close(model.predict(frame(NEW).iloc[1], wrt="k6").mean, plain.predict(NEW[1], (0,)).mean)
         close(model.posterior(frame(NEW)).mean, plain.posterior(NEW).mean)
         close(validate(model, frame(NEW), WAVE(NEW)).rmse, validate(plain, NEW, WAVE(NEW)).rmse)
-        close(integrated_variance(model, frame(NEW), mc_points=frame(X / 2)), integrated_variance(plain, NEW, mc_points=X / 2))
+        close(
+            integrated_variance(model, frame(NEW), mc_points=frame(X / 2)),
+            integrated_variance(plain, NEW, mc_points=X / 2),
+        )
         close(model.condition_on_observations(frame(NEW), WAVE(NEW)).predict(NEW).mean, WAVE(NEW), 1e-6)
 
 

@@ -36,11 +36,17 @@ def test_the_interleaved_kernel_equals_gpytorchs(batch, wrapped):
 def test_every_block_against_finite_differences(base):
     covar = pair([Wave(3).boundary({0: 0.0}), Wave(3).boundary({1: 0.0, 2: 1.0})], rbf(LENGTHS, base=base))[1]
     first, second, step = points(3, 3), points(2, 3, 1), 1e-4
-    stencils = [[(1.0, 0.0)]] + [[(s / (2 * step), s * step * e) for s in (1, -1)] for e in torch.eye(3, dtype=torch.float64)]
+    stencils = [[(1.0, 0.0)]] + [
+        [(s / (2 * step), s * step * e) for s in (1, -1)] for e in torch.eye(3, dtype=torch.float64)
+    ]
     found = BoundaryAdjustedKernelGrad(covar)(first, second).to_dense().view(3, 4, 2, 4)
     for i, left in enumerate(stencils):
         for j, right in enumerate(stencils):
-            close(found[:, i, :, j], sum(u * v * covar(first + a, second + b).to_dense() for u, a in left for v, b in right), 1e-5)
+            close(
+                found[:, i, :, j],
+                sum(u * v * covar(first + a, second + b).to_dense() for u, a in left for v, b in right),
+                1e-5,
+            )
 
 
 def test_mixed_orders_equal_an_autograd_covariance():
@@ -72,7 +78,10 @@ def test_rows_in_a_stock_model_equal_dense_conditioning():
     wave, X, new = Wave(3), points(4, 3), points(2, 3, 1)
     boundaries = [wave.boundary({0: 0.0}), wave.boundary({0: 1.0}, (0,))]
     mean, covar = pair(boundaries, rbf(LENGTHS))
-    rows, targets = torch.cat([derivative_rows(X), derivative_rows(X[:2], (1,))]), torch.cat([wave(X), wave(X[:2], (1,))])
+    rows, targets = (
+        torch.cat([derivative_rows(X), derivative_rows(X[:2], (1,))]),
+        torch.cat([wave(X), wave(X[:2], (1,))]),
+    )
     found = PlainGP(rows, targets, DerivativeMean(mean), DerivativeKernel(covar)).eval()(derivative_rows(new, (2,)))
     runs = [row(x) for x in X] + [row(x, (1,)) for x in X[:2]]
     expected = Oracle(stationary("rbf", LENGTHS), boundaries, wave).predict([row(x, (2,)) for x in new], runs, 1e-4)
@@ -89,7 +98,10 @@ def test_gpytorchs_derivative_tutorial():
         def __init__(self):
             targets = torch.cat([wave(X)[:, None], wave.gradient(X)], 1)
             super().__init__(X, targets, gpytorch.likelihoods.MultitaskGaussianLikelihood(num_tasks=3))
-            self.mean_module, self.covar_module = KnownBoundaryMeanGrad(mean), ScaleKernel(BoundaryAdjustedKernelGrad(covar))
+            self.mean_module, self.covar_module = (
+                KnownBoundaryMeanGrad(mean),
+                ScaleKernel(BoundaryAdjustedKernelGrad(covar)),
+            )
 
         def forward(self, x):
             return gpytorch.distributions.MultitaskMultivariateNormal(self.mean_module(x), self.covar_module(x))
@@ -114,7 +126,10 @@ def test_stock_transforms_are_refused_with_derivative_rows(transforms):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: DerivativeKernel(ProductMaternKernel(1.5))(derivative_rows([[0.5]], (0, 0))).to_dense(), "at most order 1"),
+        (
+            lambda: DerivativeKernel(ProductMaternKernel(1.5))(derivative_rows([[0.5]], (0, 0))).to_dense(),
+            "at most order 1",
+        ),
         (lambda: DerivativeKernel(PeriodicKernel())(derivative_rows([[0.5]], (0,))).to_dense(), "at most order 0"),
         (lambda: DerivativeKernel(RBFKernel())(torch.rand(3, 2)).to_dense(), "derivative_rows"),
         (lambda: KnownBoundaryMeanGrad(ConstantMeanGrad())(torch.rand(3, 2)), "one value per point"),

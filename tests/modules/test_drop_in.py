@@ -78,7 +78,9 @@ MODELS = {
     "learnt bounds": lambda: fitted(single_task(input_transform=Normalize(2))),
     "one column": lambda: single_task(input_transform=Normalize(2, indices=[1], bounds=RAW_BOUNDS)),
     "input standardize": lambda: fitted(single_task(input_transform=InputStandardize(2))),
-    "reversed": lambda: single_task(input_transform=AffineInputTransform(2, RAW_BOUNDS[1] / 50, RAW_BOUNDS[0], reverse=True)),
+    "reversed": lambda: single_task(
+        input_transform=AffineInputTransform(2, RAW_BOUNDS[1] / 50, RAW_BOUNDS[0], reverse=True)
+    ),
     "noise free": lambda: fitted(single_task(likelihood=NoiseFreeLikelihood(Y))),
     "ours": lambda: KnownBoundaryGP(X, Y, RAW_BOUNDARIES).fit(),
 }
@@ -134,8 +136,12 @@ def test_variational_models():
     mean, covar = pair(RAW_BOUNDARIES, rbf([0.35, 0.35]))
     with warnings.catch_warnings(action="ignore"):  # BoTorch's advice against transforms with minibatches.
         transforms = {"input_transform": Normalize(2, bounds=RAW_BOUNDS), "outcome_transform": Standardize(1)}
-        model = SingleTaskVariationalGP(X, Y[:, None], mean_module=mean, covar_module=covar, inducing_points=6, **transforms)
-    first, last = adam(model, mll=VariationalELBO(model.likelihood, model.model, 12), data=(X, model.model.train_targets))
+        model = SingleTaskVariationalGP(
+            X, Y[:, None], mean_module=mean, covar_module=covar, inducing_points=6, **transforms
+        )
+    first, last = adam(
+        model, mll=VariationalELBO(model.likelihood, model.model, 12), data=(X, model.model.train_targets)
+    )
     assert last < first
     for twin in (model, copy.deepcopy(model.train()), pickle.loads(pickle.dumps(model))):
         assert_exact(twin, variance=1e-4)
@@ -143,10 +149,16 @@ def test_variational_models():
 
 def test_batch_shapes():
     batch = torch.Size([3])
-    covar = BoundaryAdjustedKernel(ScaleKernel(RBFKernel(ard_num_dims=2, batch_shape=batch), batch_shape=batch), RAW_BOUNDARIES)
+    covar = BoundaryAdjustedKernel(
+        ScaleKernel(RBFKernel(ard_num_dims=2, batch_shape=batch), batch_shape=batch), RAW_BOUNDARIES
+    )
     inputs = torch.stack([points(10, RAW_BOUNDS, seed) for seed in range(3)])
     modules = {"mean_module": KnownBoundaryMean(None, covar), "covar_module": covar}
-    model = fitted(SingleTaskGP(inputs, raw_simulator(inputs)[..., None], input_transform=Normalize(2, batch_shape=batch), **modules))
+    model = fitted(
+        SingleTaskGP(
+            inputs, raw_simulator(inputs)[..., None], input_transform=Normalize(2, batch_shape=batch), **modules
+        )
+    )
     assert_exact(model)
     unit = points(4, 2)
     close(covar(unit)[1].to_dense(), covar(unit).to_dense()[1])
@@ -159,7 +171,10 @@ def test_active_dims_count_columns_in_the_full_input(where):
     boundary = wave.boundary({3: 0.2})
     mean, covar = pair([boundary], base, **(active if where == "wrapper" else {}))
     base.base_kernel.lengthscale = torch.tensor([0.3, 0.9], dtype=torch.float64)
-    close(covar(inputs).to_dense(), pair([wave.boundary({0: 0.2})], rbf([0.3, 0.9], base.outputscale.item()))[1](inputs[:, [3, 1]]).to_dense())
+    close(
+        covar(inputs).to_dense(),
+        pair([wave.boundary({0: 0.2})], rbf([0.3, 0.9], base.outputscale.item()))[1](inputs[:, [3, 1]]).to_dense(),
+    )
     found = moments(PlainGP(inputs, wave(inputs), mean, covar), boundary.project(inputs))
     close(found[0], wave(boundary.project(inputs)))
     close(found[1], 0.0, 1e-25)
@@ -205,7 +220,9 @@ def test_priors_count_once_and_the_state_has_no_extra_keys():
     base = RBFKernel(lengthscale_prior=gpytorch.priors.GammaPrior(2, 2))
     model = PlainGP(X, Y, *pair(RAW_BOUNDARIES, base))
     assert len(list(model.named_priors())) == 1
-    assert [key for key in model.state_dict() if key.startswith("mean_module")] == ["mean_module.base_mean.raw_constant"]
+    assert [key for key in model.state_dict() if key.startswith("mean_module")] == [
+        "mean_module.base_mean.raw_constant"
+    ]
 
 
 def test_hosts_that_copy_the_mean_apart_from_the_kernel():
@@ -234,7 +251,10 @@ def test_hosts_that_copy_the_mean_apart_from_the_kernel():
         (lambda: pair([KnownBoundary({0: 0.0}, 1.0)], LinearKernel())[0](X[:, :1]), "independent values"),
         (lambda: pair(RAW_BOUNDARIES, RBFKernel(active_dims=[0])), "fixes column 1"),
         (lambda: pair([KnownBoundary({4: 0.0}, 0.0)]), "column 4, but the inputs have 2"),
-        (lambda: single_task(covar_module=ScaleKernel(pair(RAW_BOUNDARIES)[1], active_dims=[1, 0])), "active_dims of its own"),
+        (
+            lambda: single_task(covar_module=ScaleKernel(pair(RAW_BOUNDARIES)[1], active_dims=[1, 0])),
+            "active_dims of its own",
+        ),
         (lambda: pair(RAW_BOUNDARIES)[1].forward(X, X, last_dim_is_batch=True), "last_dim_is_batch"),
         (lambda: KnownBoundaryMean(ConstantMean(), RBFKernel()), "holds one BoundaryAdjustedKernel"),
         (lambda: pair([KnownBoundary({0: 2.0}, 0.0), KnownBoundary({1: 10.0}, 1.0)])[0](X), "disagree where they meet"),
@@ -247,7 +267,9 @@ def test_what_cannot_be_honoured_is_refused(build, message):
 
 def test_a_run_that_contradicts_its_boundary_gets_a_warning():
     inputs = torch.cat([X, ON[:1] + 1e-5])
-    model = PlainGP(inputs, raw_simulator(inputs) + (torch.arange(13) == 12), *pair(RAW_BOUNDARIES, rbf([1.5, 15], 9.0)))
+    model = PlainGP(
+        inputs, raw_simulator(inputs) + (torch.arange(13) == 12), *pair(RAW_BOUNDARIES, rbf([1.5, 15], 9.0))
+    )
     with pytest.warns(UserWarning, match="Run 12 is on or beside a boundary"):
         moments(model)
 
@@ -286,18 +308,23 @@ from oracle import Wave
 wave, X, new = Wave(4), points(900, 4), points(20, 4, 1)
 mean, covar = pair([wave.boundary({0: 0.0})], rbf([0.8] * 4))
 found = PlainGP(X, wave(X), mean, covar, noise=1e-6).eval()(new)
-weights = torch.linalg.solve(covar(X).to_dense() + 1e-6 * torch.eye(900, dtype=torch.float64), covar(X, new).to_dense()).T
+noisy = covar(X).to_dense() + 1e-6 * torch.eye(900, dtype=torch.float64)
+weights = torch.linalg.solve(noisy, covar(X, new).to_dense()).T
 close(found.mean, mean(new) + weights @ (wave(X) - mean(X)), 1e-7)
 close(found.variance, (covar(new).to_dense() - weights @ covar(X, new).to_dense()).diagonal(), 1e-10)
 """
     tests = Path(__file__).parents[1]
-    subprocess.run([sys.executable, "-c", f"import sys; sys.path[:0] = {[str(tests), str(tests.parent)]}\n{script}"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; sys.path[:0] = {[str(tests), str(tests.parent)]}\n{script}"], check=True
+    )
 
 
 def test_the_nugget_survives_conditioning():
     model, new = single_task(likelihood=NoiseFreeLikelihood(Y, 1e-10)), points(2, RAW_BOUNDS, 4)
     model.posterior(ON)
-    twice = model.condition_on_observations(new, raw_simulator(new)[:, None]).fantasize(ON[:1] + 0.3, SobolQMCNormalSampler(torch.Size([2])))
+    twice = model.condition_on_observations(new, raw_simulator(new)[:, None]).fantasize(
+        ON[:1] + 0.3, SobolQMCNormalSampler(torch.Size([2]))
+    )
     close(twice.likelihood.noise, 1e-10, 0, 1e-12)
     close(moments(twice, new)[0], raw_simulator(new).expand(2, 2), 1e-6)
 
@@ -310,7 +337,9 @@ def test_boundary_evidence_is_a_dense_restricted_likelihood_and_trains_the_lengt
         total, model.covar_module.lengthscale = 0, torch.full((2,), length, dtype=torch.float64)
         for at in evidence.samples.points:
             unit, values = (at - RAW_BOUNDS[0]) / (RAW_BOUNDS[1] - RAW_BOUNDS[0]), raw_simulator(at)
-            correlation = torch.exp(-0.5 * (torch.cdist(unit, unit) / length) ** 2) + 1.01e-10 * torch.eye(8, dtype=torch.float64)
+            correlation = torch.exp(-0.5 * (torch.cdist(unit, unit) / length) ** 2) + 1.01e-10 * torch.eye(
+                8, dtype=torch.float64
+            )
             inverse = correlation.inverse()
             residual = values - inverse.sum(0) @ values / inverse.sum()
             total -= 0.5 * (7 * (residual @ inverse @ residual).log() + correlation.logdet() + inverse.sum().log())
