@@ -51,7 +51,7 @@ class qIntegratedVarianceReduction(AcquisitionFunction):
         self.set_X_pending(X_pending)
 
     @concatenate_pending_points
-    @t_batch_mode_transform()
+    @t_batch_mode_transform()  # type: ignore[arg-type]
     def forward(self, X: Tensor) -> Tensor:
         blocks = X.double().flatten(0, -3).split(max(1, 2**18 // (X.shape[-2] * len(self.mc_points))))
         return (self._criterion.now - torch.cat([self._criterion(block) for block in blocks])).view(X.shape[:-2])

@@ -51,15 +51,18 @@ def _anchor(at: Mapping[Column, float] | ArrayLike, found: Description) -> Tenso
     return point
 
 
+def _across(found: Description, column: int, count: int) -> Tensor:
+    lower, upper = found.bounds[:, column].tolist()
+    return torch.linspace(lower, upper, count, dtype=torch.float64)
+
+
 def _frame(ax: Axes, found: Description, columns: list[int], through: Tensor | None) -> None:
     """Label the axes, and draw the boundaries that meet the slice through a point, or all of them."""
-    for column, set_label, set_limits in zip(
-        columns, (ax.set_xlabel, ax.set_ylabel), (ax.set_xlim, ax.set_ylim), strict=False
-    ):
-        set_label(column_label(column, found.names), parse_math=False)
-        set_limits(*found.bounds[:, column].tolist())
+    for name, column in zip("xy", columns, strict=False):
+        getattr(ax, f"set_{name}label")(column_label(column, found.names), parse_math=False)
+        ax.set(**{f"{name}lim": found.bounds[:, column].tolist()})
     for boundary in found.boundaries:
-        place = [boundary.fixed.get(column) for column in columns]
+        place: list[Any] = [boundary.fixed.get(column) for column in columns]
         meets = through is None or all(through[c] == at for c, at in boundary.fixed.items() if c not in columns)
         inside = all(found.bounds[0, c] <= at <= found.bounds[1, c] for c, at in boundary.fixed.items() if c in columns)
         style: dict[str, Any] = {**_BOUNDARY, "linestyle": "--" if boundary.wrt else "-"}
@@ -74,7 +77,9 @@ def _frame(ax: Axes, found: Description, columns: list[int], through: Tensor | N
 
 
 def _draw_runs(ax: Axes, X: Tensor, columns: list[int], color: str = "black") -> None:
-    ax.scatter(*X[:, columns].T.cpu(), s=22, c=color, edgecolors="white", linewidths=0.6, zorder=4)
+    ax.scatter(
+        X[:, columns[0]].cpu(), X[:, columns[1]].cpu(), s=22, c=color, edgecolors="white", linewidths=0.6, zorder=4
+    )
 
 
 def plot_slice(
@@ -108,7 +113,7 @@ def plot_slice(
     """
     found = describe(model, bounds)
     varied, through = _indices(columns, 2, found), _anchor(at, found)
-    sides = [torch.linspace(*found.bounds[:, column].tolist(), resolution, dtype=torch.float64) for column in varied]
+    sides = [_across(found, column, resolution) for column in varied]
     points = through.repeat(resolution**2, 1)
     points[:, varied] = torch.cartesian_prod(*sides).to(points)
     prediction = predict_any(model, points)
@@ -154,14 +159,12 @@ def plot_band(
     ours = isinstance(model, KnownBoundaryGP)
     if wrt and not ours:
         raise TypeError("Plotting a derivative needs a KnownBoundaryGP.")
-    line = torch.linspace(*found.bounds[:, varied].tolist(), 400, dtype=torch.float64)
+    line = _across(found, varied, 400)
     points = through.repeat(len(line), 1)
     points[:, varied] = line
     prediction = model.predict(points, wrt) if ours else predict_any(model, points)
-    (ax,) = _panels(ax, 1)
-    ax.fill_between(
-        line, *(end.cpu() for end in prediction.interval(0.95)), alpha=0.25, linewidth=0, label="95% interval"
-    )
+    (ax,), (lower, upper) = _panels(ax, 1), prediction.interval(0.95)
+    ax.fill_between(line, lower.cpu(), upper.cpu(), alpha=0.25, linewidth=0, label="95% interval")
     ax.plot(line, prediction.mean.cpu(), label="Mean")
     if truth is not None:
         ax.plot(

@@ -13,6 +13,7 @@ from functools import cache, reduce
 from operator import mul
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.polynomial import Polynomial
 from scipy.special import stdtrit
@@ -233,7 +234,7 @@ def _matern_polynomial(nu: float, order: int) -> tuple[float, ...]:
     polynomial = Polynomial([1, 1, 1 / 3][: int(nu) + 1])
     for _ in range(order):
         polynomial = polynomial.deriv() - polynomial
-    return tuple(polynomial.coef.tolist())
+    return tuple(np.real(polynomial.coef).tolist())
 
 
 def _horner(coefficients: Sequence[float], r: Tensor) -> Any:

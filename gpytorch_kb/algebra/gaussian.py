@@ -58,7 +58,9 @@ def projected_precision(root: Tensor, whitened_basis: Tensor, covariance: Tensor
     return torch.cholesky_inverse(root).sub_(solved @ covariance @ solved.mT)
 
 
-def density_terms(tiles: Sequence[Tensor], noise: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def density_terms(
+    tiles: Sequence[Tensor], noise: Tensor, columns: Tensor, round_off: Tensor | float = 0.0
+) -> tuple[Tensor, Tensor, Tensor]:
     """The parts of a Gaussian log-density whose trend has a flat prior.
 
     At variance s, -2 log p = count log(2 pi s) + log_determinant + squares / s.
@@ -67,11 +69,12 @@ def density_terms(tiles: Sequence[Tensor], noise: Tensor, columns: Tensor) -> tu
         tiles: The lower triangle of the unit-variance covariance, row by row.
         noise: `... x N` variances to add.
         columns: `... x N x (1 + q)`: the observations less their mean, then the trend's basis.
+        round_off: Added to the variances before the nugget is taken from them.
 
     Returns:
         `squares`, `log_determinant`, and `count`, the rows less the coefficients they identify.
     """
-    return _DensityTerms.apply(noise, columns, *tiles)
+    return _DensityTerms.apply(noise, columns, round_off, *tiles)
 
 
 def _places(tiles: Sequence[Tensor]) -> list[tuple[slice, slice]]:
@@ -94,10 +97,14 @@ def assemble(tiles: Sequence[Tensor]) -> Tensor:
 
 class _DensityTerms(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, noise: Tensor, columns: Tensor, *tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        ctx: Any, noise: Tensor, columns: Tensor, round_off: Any, *tiles: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.places, size = _places(tiles), columns.shape[-2]
         covariance = assemble(tiles)
-        root, ctx.nugget = factorize(covariance, covariance.diagonal(dim1=-2, dim2=-1).abs(), noise, FIT_NUGGET)
+        root, ctx.nugget = factorize(
+            covariance, covariance.diagonal(dim1=-2, dim2=-1).abs() + round_off, noise, FIT_NUGGET
+        )
         whitened = torch.linalg.solve_triangular(root, columns, upper=False)
         observed, basis = whitened[..., :1], whitened[..., 1:]
         uncertainty, trend_determinant, rank = trend_covariance(basis.mT @ basis)
@@ -108,7 +115,7 @@ class _DensityTerms(torch.autograd.Function):
         return residual.square().sum((-2, -1)), determinant, size - rank
 
     @staticmethod
-    def backward(ctx: Any, to_squares: Tensor, to_determinant: Tensor, _: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, to_squares: Tensor, to_determinant: Tensor, _: Any) -> tuple[Any, ...]:  # type: ignore[override]
         root, residual, basis, uncertainty, coefficients = ctx.parts
         to_squares, to_determinant = to_squares[..., None, None], to_determinant[..., None, None]
         solved = torch.linalg.solve_triangular(root.mT, torch.cat([residual, basis], -1), upper=True)
@@ -121,4 +128,4 @@ class _DensityTerms(torch.autograd.Function):
         diagonal.mul_(1 + ctx.nugget)
         to_columns = 2 * torch.cat([scaled[..., :1], scaled[..., 1:] - scaled[..., :1] * coefficients.mT], -1)
         to_tiles = [to_covariance[..., r, c] if r == c else 2 * to_covariance[..., r, c] for r, c in ctx.places]
-        return to_noise, to_columns, *to_tiles
+        return to_noise, to_columns, None, *to_tiles

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -32,6 +32,9 @@ class Prior(Protocol):
     def covariance(self, rows1: Rows, rows2: Rows) -> Tensor: ...
 
     def variance(self, rows: Rows) -> Tensor: ...
+
+    def round_off(self, rows: Rows) -> Tensor | float:
+        """What to add to the variances before taking a nugget from them."""
 
 
 class View(NamedTuple):
@@ -154,7 +157,8 @@ class Posterior:
         """Observe the rows of `view` with variances `noise`. Without `values`, only variances are updated."""
         covariance, noise = self.given_trend(view, view), noise / self.prior.scale
         batch = broadcast(covariance.shape[:-2], noise.shape[:-1])
-        root, nugget = factorize(covariance.expand(*batch, -1, -1), view.prior_variance, noise, self.nugget)
+        size = view.prior_variance + self.prior.round_off(view.rows)
+        root, nugget = factorize(covariance.expand(*batch, -1, -1), size, noise, self.nugget)
         basis = torch.linalg.solve_triangular(root, view.basis, upper=False)
         residual = None if values is None or view.mean is None else whiten_vector(root, values - view.mean)
         layer = Layer(view.rows, view.whitened, root, basis, residual, noise)
@@ -183,7 +187,8 @@ class Posterior:
             explained = sum(_times(earlier, part) for earlier, part in zip(layer.earlier, whitened, strict=True))
             whitened.append(whiten_vector(layer.root, shift - explained))
         moved = (
-            replace(layer, residual=part + layer.residual) for layer, part in zip(self.layers, whitened, strict=True)
+            replace(layer, residual=part + cast(Tensor, layer.residual))
+            for layer, part in zip(self.layers, whitened, strict=True)
         )
         return replace(self, layers=tuple(moved))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from scipy.linalg import lapack
@@ -51,7 +51,7 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
     y = as_values(y, "y", len(X)).to(X)
     noise = as_variances(new_run_variance(model) if variance is None else variance, "variance", len(X)).to(X)
     marginal, first = predict_any(model, X), slice(MOST_JOINT_POINTS)
-    covariance = predict_any(model, X[first], full_cov=True).covariance + noise[first].diag()
+    covariance = noise[first].diag() + cast(Tensor, predict_any(model, X[first], full_cov=True).covariance)
     round_off = 1e-12 * covariance.diagonal().max() + 1e-20 * y.square().max()
     if isinstance(model, KnownBoundaryGP):
         process = model.emulator.process()
@@ -84,7 +84,7 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
         raise ValueError("Leaving one out needs two runs off the boundaries, and more than the trend has coefficients.")
     (layer,), rows = process.layers, observations[observations.beside.argsort(stable=True)]
     precision = projected_precision(layer.root, layer.basis, process.trend_covariance)
-    residual = layer.residual - layer.basis @ process.coefficients
+    residual = cast(Tensor, layer.residual) - layer.basis @ process.coefficients
     weights = torch.linalg.solve_triangular(layer.root.T, residual[:, None], upper=True)[:, 0]
 
     # A run that gives no row of its own, on a boundary or exactly repeated, is still known without it.

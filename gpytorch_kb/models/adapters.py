@@ -46,7 +46,7 @@ def describe(model: Any, bounds: ArrayLike = None) -> Description:
         raise TypeError(
             f"Expected a single-output GP, not {type(model).__name__}. For a ModelListGP, pass model.models[i]."
         )
-    if found.X.ndim != 2 or getattr(model, "batch_shape", ()):
+    if found.X.ndim != 2 or len(getattr(model, "batch_shape", ())):
         raise ValueError("This model has a batch shape, as a fantasy model does. Pass an unbatched one.")
     return (
         found if bounds is None else found._replace(bounds=as_bounds(bounds, found.X.shape[1], found.names).to(found.X))
@@ -99,6 +99,9 @@ class _StockPrior:
 
     def variance(self, rows: Rows) -> Tensor:
         return self.model.covar_module(self._inputs(rows), diag=True).double()
+
+    def round_off(self, rows: Rows) -> float:
+        return 0.0
 
     def trend(self, rows: Rows, mean: bool) -> tuple[None, Tensor]:
         return None, rows[0].points[..., :0]

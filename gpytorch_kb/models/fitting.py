@@ -84,7 +84,7 @@ def estimate(likelihood: RunLikelihood, hyper: Hyperparameters, orders: list[Wrt
         return setting, False
     squares, _, count = likelihood.terms(setting)
     # Dividing by count - 2 gives the variance of the Student-t posterior (Stephenson 2008, section 2.2).
-    setting = setting._replace(outputscale=squares / max(count - 2, 1) + RESOLUTION**2 * search.variance)
+    setting = setting._replace(outputscale=squares / (count - 2).clamp_min(1) + RESOLUTION**2 * search.variance)
     if "lengthscale" in search.free:
         setting = setting._replace(
             outputscale=setting.outputscale * _widening(setting, likelihood, search.learn_warp) ** 2

@@ -25,14 +25,14 @@ class Folds(GP):
                 f"train_X has shape {tuple(train_X.shape)}. It needs (n, d), or a batch that train_Y shares."
             )
         batched = [name for name in ("train_Yvar", "train_dY") if getattr(kwargs.get(name), "ndim", 0) == 3]
-        self.models = nn.ModuleList(
+        self.models: Any = nn.ModuleList(
             model_class(X, Y, *args, **{**kwargs, **{name: kwargs[name][fold] for name in batched}})
             for fold, (X, Y) in enumerate(zip(train_X, train_Y, strict=True))
         )
         self.likelihood, self.batch_shape = self.models[0].likelihood, train_X.shape[:1]
 
     def fit(self) -> Folds:
-        for model in self.models.children():
+        for model in self.models:
             model.fit()
         return self
 
@@ -42,7 +42,7 @@ class Folds(GP):
 
     def posterior(self, X: Tensor, observation_noise: bool = False) -> GPyTorchPosterior:
         """Each fold's posterior at its own `q x d` slice of the `folds x q x d` points."""
-        slices = zip(self.models.children(), X.expand(len(self.models), -1, -1), strict=True)
+        slices = zip(self.models, X.expand(len(self.models), -1, -1), strict=True)
         normals = [
             model.posterior(points, observation_noise=observation_noise).distribution for model, points in slices
         ]

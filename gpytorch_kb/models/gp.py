@@ -16,7 +16,6 @@ from torch import Tensor
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
 from gpytorch_kb.inputs import ArrayLike, Column, Names, Wrt, as_bounds, as_points, as_tensor, as_wrt, column_names
 from gpytorch_kb.models import files
-from gpytorch_kb.models.distributions import joint_normal
 from gpytorch_kb.models.emulator import Emulator, Fantasy
 from gpytorch_kb.models.fitting import estimate
 from gpytorch_kb.models.folds import Folds
@@ -168,7 +167,7 @@ class KnownBoundaryGP(HostModel):
         """Predict the gradient at `m x d` points: `m x d` moments, and with `full_cov` an `md x md` covariance."""
         return self._predict(X, [(column,) for column in range(self.emulator.knowledge.dim)], full_cov)
 
-    def posterior(
+    def posterior(  # type: ignore[override]
         self,
         X: Tensor,
         output_indices: list[int] | None = None,
@@ -178,10 +177,8 @@ class KnownBoundaryGP(HostModel):
         """BoTorch's differentiable Gaussian posterior of the values at `... x q x d` points."""
         if self.training:
             self.eval()
-        emulator = self.emulator
-        emulator.require_trained()
-        X = self._points(X)
-        normal = joint_normal(emulator.process(), X)
+        emulator, X = self.emulator, self._points(X)
+        normal = self._predictive(X)
         if observation_noise is not False:
             noise = emulator.noise_of(emulator.new_variance) if observation_noise is True else observation_noise[..., 0]
             normal = self.likelihood.marginal(normal, noise=noise.to(X))

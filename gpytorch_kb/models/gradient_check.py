@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,8 @@ MOST_RUNS = 300
 def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
     observed = ~runs.gradients.isnan() & ~runs.Y.isnan()[:, None]
     rows = observed.any(1).nonzero()[:MOST_RUNS, 0]
+    cells = ((runs.X[rows] - runs.X[:1]) / width / 0.03).round().cpu().numpy() + 0.0
+    rows = rows[np.unique(cells, axis=0, return_index=True)[1]]  # A tight cluster counts as one run.
     if len(rows) < 5:
         return
     X, Y, gradients = runs.X[rows], runs.Y[rows], runs.gradients[rows]

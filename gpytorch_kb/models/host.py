@@ -25,7 +25,7 @@ from gpytorch_kb.models.prior import BoundaryPrior, assimilate
 from gpytorch_kb.models.runs import Runs
 
 
-class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):
+class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     _num_outputs = 1
 
     def __init__(self, emulator: Emulator) -> None:
@@ -34,8 +34,8 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):
         self.hyper, self.likelihood = emulator.hyper, RunLikelihoodModule(RunNoise(emulator.run_variances))
         self.prediction_strategy = None
         self.emulator = emulator
-        self.register_added_loss_term("boundaries_and_prior")
-        self.update_added_loss_term("boundaries_and_prior", LossTerm(self._boundaries_and_prior))
+        ExactGP.register_added_loss_term(self, "boundaries_and_prior")
+        ExactGP.update_added_loss_term(self, "boundaries_and_prior", LossTerm(self._boundaries_and_prior))
 
     @classmethod
     def _from_emulator(cls, emulator: Emulator) -> Self:
@@ -87,11 +87,11 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):
             runs, (bounds, box, *sizes) = old.runs.to(device), old.knowledge.scales
             scales = Scales(bounds.to(device), box.to(device), *sizes)
             knowledge = Knowledge.at_scales(old.knowledge.layout, old.knowledge.trend, scales)
-            moved = tuple(type(f)(*(part if part is None else part.to(device) for part in f)) for f in old.fantasies)
+            moved = tuple(f._make(part if part is None else part.to(device) for part in f) for f in old.fantasies)
             self._adopt(replace(old, runs=runs, knowledge=knowledge, fantasies=moved, _cache=None))
         return self
 
-    def load_state_dict(
+    def load_state_dict(  # type: ignore[override]
         self, state_dict: Any, strict: bool = True, keep_transforms: bool = True, assign: bool = False
     ) -> Any:
         return nn.Module.load_state_dict(self, state_dict, strict, assign)
@@ -136,4 +136,8 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):
             if settings.debug.on() and not torch.equal(self._points(X), own):
                 raise RuntimeError("You must train on the training inputs! Call .eval() to predict.")
             return TrainingNormal(own.shape[-2], self._log_density, lambda: self.forward(X))
-        return self.forward(X) if settings.prior_mode.on() else self.posterior(X).distribution
+        return self.forward(X) if settings.prior_mode.on() else self._predictive(self._points(X))
+
+    def _predictive(self, X: Tensor) -> MultivariateNormal:
+        self.emulator.require_trained()
+        return joint_normal(self.emulator.process(), X)

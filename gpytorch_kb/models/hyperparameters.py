@@ -129,7 +129,7 @@ class Hyperparameters(nn.Module):
     def as_arguments(self, with_noise: bool) -> dict[str, Any]:
         """Constructor arguments that fix these values."""
         setting = self.setting()
-        arguments = {
+        arguments: dict[str, Any] = {
             "kernel": setting.kernel,
             "lengthscale": setting.lengthscale,
             "outputscale": setting.outputscale.item(),

@@ -89,7 +89,8 @@ class RunLikelihood:
     def terms(self, setting: Setting) -> tuple[Tensor, Tensor, Tensor]:
         """`density_terms`. For exact data they do not depend on the outputscale, but for the floor on the noise."""
         session = setting.conditioned(self.knowledge).session()
-        return density_terms(self._tiles(session), self._relative_noise(setting), self._columns(session))
+        round_off = session.kernel.round_off(self.observations.rows)
+        return density_terms(self._tiles(session), self._relative_noise(setting), self._columns(session), round_off)
 
     def log_density(self, setting: Setting) -> Tensor:
         if not len(self.observations):
@@ -109,7 +110,8 @@ class RunLikelihood:
         """Each row's error given the others: over its typical size, and over its standard deviation. NaN if none."""
         session = setting.conditioned(self.knowledge).session()
         covariance, columns = assemble(self._tiles(session)), self._columns(session)
-        root, _ = factorize(covariance, covariance.diagonal().abs(), self._relative_noise(setting), FIT_NUGGET)
+        size = covariance.diagonal().abs() + session.kernel.round_off(self.observations.rows)
+        root, _ = factorize(covariance, size, self._relative_noise(setting), FIT_NUGGET)
         basis = torch.linalg.solve_triangular(root, columns[:, 1:], upper=False)
         precision = projected_precision(root, basis, trend_covariance(basis.T @ basis)[0])
         # A row that alone identifies the trend cannot be predicted from the others.

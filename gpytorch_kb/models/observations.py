@@ -64,7 +64,7 @@ class Observations:
 
 def observe(runs: Runs, knowledge: Knowledge) -> Observations:
     numbers, exact = torch.arange(len(runs.X), device=runs.X.device), torch.zeros_like(runs.Y)
-    sources = defaultdict(list)
+    sources: dict[Wrt, list[tuple[Tensor, ...]]] = defaultdict(list)
     sources[()].append((runs.X, runs.Y, runs.variance, numbers))
     for column in (~runs.gradients.isnan()).any(0).nonzero().flatten().tolist():
         sources[column,].append((runs.X, runs.gradients[:, column], exact, numbers))

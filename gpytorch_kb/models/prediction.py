@@ -77,7 +77,9 @@ def _blocks(process: Posterior, points: Tensor, wrts: list[Wrt]) -> Iterator[Vie
 def predict(process: Posterior, X: Tensor, wrts: list[Wrt], full_cov: bool, projections: int, dof: float) -> Prediction:
     """The derivatives `wrts` at each of the `m x d` points, as `... x m x len(wrts)` moments."""
     if not len(X):
-        return Prediction(*X.new_empty(2, 0, len(wrts)), X.new_empty(0, 0) if full_cov else None, dof)
+        return Prediction(
+            X.new_empty(0, len(wrts)), X.new_empty(0, len(wrts)), X.new_empty(0, 0) if full_cov else None, dof
+        )
     # glibc hands freed blocks back to the system, to be faulted in again, until it has once freed a larger one.
     torch.empty(30_000_000, dtype=torch.uint8)
     X, covariance = X.T.contiguous().T, None  # Torch is far quicker along long columns than along short rows.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -37,6 +37,9 @@ class Setting(NamedTuple):
     growth: Tensor | None = None
     slack: Tensor | None = None
     """The share of the boundaries' values that fades within a layer, and its thickness over the box's width."""
+
+    def updated(self, values: Mapping[str, Any]) -> Setting:
+        return self._replace(**values)
 
     def factor(self) -> Stationary:
         return KERNELS[self.kernel](range(len(self.lengthscale)), self.lengthscale[None])
@@ -73,6 +76,9 @@ class BoundaryPrior:
 
     def variance(self, rows: Rows) -> Tensor:
         return self.kernel.session().variance(rows)
+
+    def round_off(self, rows: Rows) -> Tensor | float:
+        return self.kernel.round_off(rows)
 
 
 def assimilate(process: Posterior, observations: Observations, inferred_noise: Tensor) -> Posterior:

@@ -44,7 +44,7 @@ class Search:
         self.free, self.learn_warp, box = hyper.free, hyper.learn_warp, knowledge.scales.box
         self.variance, typical = box.new_tensor(knowledge.scales.spread**2), typical_lengthscale(knowledge)
         defaults = {"lengthscale": 0.75 * typical, "outputscale": self.variance, "noise": 1e-2 * self.variance}
-        self.start = hyper.setting()._replace(**{name: defaults[name] for name in self.free})
+        self.start = hyper.setting().updated({name: defaults[name] for name in self.free})
         if hyper.choose_kernel:
             self.start = self.start._replace(kernel="rbf")
         if self.learn_warp:
@@ -83,7 +83,7 @@ class Search:
 
         def decode(z: Tensor) -> Setting:
             parts = zip(unknowns, (stride * z).split(sizes), strict=True)
-            return setting._replace(**{unknown.name: unknown.decode(part) for unknown, part in parts})
+            return setting.updated({unknown.name: unknown.decode(part) for unknown, part in parts})
 
         best, least = minimize(
             lambda z: self.loss(decode(z), likelihood),

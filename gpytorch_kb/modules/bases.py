@@ -43,7 +43,7 @@ def leaves(kernel: Kernel, columns: tuple[int, ...]) -> tuple[list[tuple[Kernel,
     if type(kernel) is not ProductKernel:
         _require_product(kernel, max(len(columns), kernel.ard_num_dims or 1))
         return [(kernel, columns)], scales
-    found = []
+    found: list[tuple[Kernel, tuple[int, ...]]] = []
     for part in kernel.kernels:
         chosen = active_columns(part)
         if chosen and columns and max(chosen) >= len(columns):

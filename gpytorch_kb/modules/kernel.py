@@ -136,7 +136,7 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
         transform = (self.link or Link()).transforms.get("input_transform")
         if indexed is not self and transform is not None and transform.coefficient.ndim > 2:
             # A batched transform must be indexed too, so its present coefficients become stated units.
-            units = self.link.units(self.units, transform.coefficient.new_empty(transform._d))
+            units: Any = (self.link or Link()).units(self.units, transform.coefficient.new_empty(transform._d))
             offset, scale = (part.expand(*self.batch_shape, -1, -1)[index] for part in units[:2])
             indexed.link, indexed.units = None, Units(offset, scale)
         return indexed

@@ -160,4 +160,4 @@ def _on_assignment(parent: nn.Module, name: str, child: nn.Module | None) -> nn.
     return child
 
 
-nn.modules.module.register_module_module_registration_hook(_on_assignment)
+nn.modules.module.register_module_module_registration_hook(_on_assignment)  # type: ignore[arg-type]

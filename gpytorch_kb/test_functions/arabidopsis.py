@@ -27,7 +27,7 @@ START = {
 }
 # fmt: on
 SWITCHED_OFF = ("k1a", "k2a", "k3a", "k18a")
-RATE_RANGES = {
+RATE_RANGES: dict[int, dict[str, tuple[float, float]]] = {
     6: {name: (0.0, most) for name, most in {"k4": 10, "k6": 1, "k6a": 20, "k7": 10, "k8": 10, "k9": 1}.items()},
     38: {
         name: (0.0 if name in (*SWITCHED_OFF, "k12a") else rate / 10, rate * 10) for name, rate in NOMINAL_RATES.items()
