@@ -18,6 +18,9 @@ SAMPLES_PER_INPUT = 4
 MOST_SAMPLES = 100
 MOST_BOUNDARIES = 6
 
+Correlation = Callable[[Tensor], Tensor]
+"""Maps `B x m x d` raw points to their `... x B x m x m` unconditioned covariance."""
+
 
 class BoundarySamples:
     """A fixed Latin hypercube in the `2 x d` box, projected onto each boundary, with the values there."""
@@ -37,16 +40,23 @@ class BoundarySamples:
         if varying:
             self.points = torch.stack([points[b] for b in varying])
             standardized = torch.stack([(values[b] - values[b].mean()) / values[b].std() for b in varying])
+            self._variances = torch.stack([values[b].var() * (not boundaries[b].wrt) for b in varying])
             self._columns = torch.stack([standardized, torch.ones_like(standardized)], -1)
 
-    def log_likelihood(self, correlation: Callable[[Tensor], Tensor]) -> Tensor | float:
-        """The weighted log-likelihood of the samples, each boundary with a mean and a variance of its own.
+    def _terms(self, correlation: Correlation) -> tuple[Tensor, Tensor, Tensor]:
+        covariance = correlation(self.points)
+        return density_terms([covariance], 1e-10 * covariance.diagonal(dim1=-2, dim2=-1), self._columns)
 
-        `correlation` maps the `B x m x d` raw points to their `... x B x m x m` unconditioned covariance.
-        """
+    def log_likelihood(self, correlation: Correlation) -> Tensor | float:
+        """The weighted log-likelihood of the samples, each boundary with a mean and a variance of its own."""
         if not self.informative:
             return 0.0
-        covariance = correlation(self.points)
-        noise = 1e-10 * covariance.diagonal(dim1=-2, dim2=-1)
-        squares, determinant, count = density_terms([covariance], noise, self._columns)
+        squares, determinant, count = self._terms(correlation)
         return -0.5 * WEIGHT * (count * squares.log() + determinant).sum(-1)
+
+    def variance(self, correlation: Correlation) -> float:
+        """The largest prior variance that a boundary's values call for."""
+        if not self.informative:
+            return 0.0
+        squares, _, count = self._terms(correlation)
+        return (self._variances * squares / count).max().item()

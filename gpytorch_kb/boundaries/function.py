@@ -149,7 +149,8 @@ def _autograd(trace: Trace | None, wrt: Wrt, X: Tensor) -> Tensor:
     if trace is not None:
         leaf, current = trace
         with torch.enable_grad(), contextlib.suppress(RuntimeError):  # The values left the graph.
-            for column in (*wrt, slice(None)):
+            columns: tuple[Any, ...] = (*wrt, slice(None))
+            for column in columns:
                 (slopes,) = torch.autograd.grad(current, leaf, torch.ones_like(current), True, bool(wrt))
                 current = slopes[:, column]
             return current.detach()

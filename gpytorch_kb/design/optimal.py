@@ -58,6 +58,7 @@ def v_optimal(
         n: The number of runs.
         gradients: Whether each run also returns its gradient.
         mc_points: `M x d` points that stand for the region or the input distribution. Default: the bounds.
+            Given at least `4 n`, the design stays in the box around them.
         seed: Seeds the candidates and the default `mc_points`.
         X_pending: Runs already under way, or failed, to keep away from.
 
@@ -74,9 +75,12 @@ def v_optimal(
     if n == 0:
         return bounds.new_empty(0, dim)
     points = integration_points(model, mc_points, min(max(2048, 16 * n), 8192), 2 * seed)
-    candidates = sobol_points(bounds, max(512, 2 * n), 2 * seed + 1)
-    if mc_points is not None:  # The region may be a small part of the bounds.
-        candidates = torch.cat([points[:: -(-len(points) // 512)].clamp(*bounds), candidates])
+    wanted = max(512, 2 * n)
+    if mc_points is not None and len(points) >= 4 * n:  # Start in the region, and stay in the box around it.
+        candidates = points[:: max(1, len(points) // wanted)].clamp(*bounds)
+        bounds = torch.stack(points.clamp(*bounds).aminmax(dim=0))
+    else:
+        candidates = sobol_points(bounds, wanted, 2 * seed + 1)
     process = replace(variance_process(model), trend_precision=VAGUE_TREND)
     taken = description.X
     if X_pending is not None and len(pending := description.points(X_pending, "X_pending")):
@@ -84,7 +88,9 @@ def v_optimal(
             process, taken = after_runs(model, process, pending, gradients), torch.cat([taken, pending])
     criterion = IntegratedVariance(model, process, points, gradients)
     start = _greedy(criterion, candidates, n)
-    refined = refine(lambda X: n * (criterion(X) / criterion.now).log(), start, bounds, steps=100, tolerance=3e-4 * n)
+    refined = refine(
+        lambda X: n * (criterion(X) / criterion.now).log(), start, bounds, evaluations=120, tolerance=3e-4 * n
+    )
     # Where the variance is down to round-off, nothing keeps a point off a run already made.
     repeats = torch.cdist(refined, torch.cat([taken, refined]), p=1).eq(0).sum(1, keepdim=True) > 1
     return torch.where(repeats, start, refined)

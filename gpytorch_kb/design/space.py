@@ -20,9 +20,11 @@ def sobol_points(bounds: Tensor, count: int, seed: int) -> Tensor:
     return from_unit(SobolEngine(bounds.shape[1], scramble=True, seed=seed).draw(count, dtype=torch.float64), bounds)
 
 
-def refine(loss: Callable[[Tensor], Tensor], start: Tensor, bounds: Tensor, steps: int, tolerance: float) -> Tensor:
+def refine(
+    loss: Callable[[Tensor], Tensor], start: Tensor, bounds: Tensor, evaluations: int, tolerance: float
+) -> Tensor:
     """Move the `n x d` points together, downhill and within the box."""
-    unit = ((start - bounds[0]) / (bounds[1] - bounds[0])).clamp(0, 1)
+    unit = ((start - bounds[0]) / (bounds[1] - bounds[0])).nan_to_num(0.0).clamp(0, 1)
     return from_unit(
-        minimize(lambda moved: loss(from_unit(moved, bounds)), unit, 0.0, 1.0, steps, tolerance)[0], bounds
+        minimize(lambda moved: loss(from_unit(moved, bounds)), unit, 0.0, 1.0, evaluations, tolerance)[0], bounds
     )

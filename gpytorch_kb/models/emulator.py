@@ -29,6 +29,10 @@ class Fantasy(NamedTuple):
     variance: Tensor
     gradients: Tensor | None
 
+    def to(self, device: torch.device) -> Fantasy:
+        gradients = None if self.gradients is None else self.gradients.to(device)
+        return Fantasy(self.X.to(device), self.Y.to(device), self.variance.to(device), gradients)
+
 
 @dataclass
 class Emulator:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.models.hyperparameters import Hyperparameters
-from gpytorch_kb.models.objective import LAYER, SLACK_PENALTY, RunLikelihood
+from gpytorch_kb.models.objective import LAYER, SLACK_PENALTY, RunLikelihood, base_correlation
 from gpytorch_kb.models.observations import RESOLUTION
 from gpytorch_kb.models.prior import Setting
 from gpytorch_kb.models.search import Found, Search
@@ -80,6 +80,9 @@ def estimate(likelihood: RunLikelihood, hyper: Hyperparameters, orders: list[Wrt
         contenders = [_leader(candidates)] if stage is likelihood else candidates
         candidates = [search.improve(found.setting, stage, evaluations, step=0.2) for found in contenders]
     setting = _leader(candidates).setting
+    if not search.enough and "outputscale" in hyper.free:
+        sampled = search.knowledge.samples.variance(base_correlation(setting, search.knowledge))
+        setting = setting._replace(outputscale=search.variance.clamp_min(sampled))
     if not search.profile:
         return setting, False
     squares, _, count = likelihood.terms(setting)

@@ -185,7 +185,7 @@ class KnownBoundaryGP(HostModel):
         posterior = GPyTorchPosterior(normal)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
-    def condition_on_observations(
+    def condition_on_observations(  # type: ignore[override]
         self, X: ArrayLike, Y: ArrayLike, noise: ArrayLike = None, dY: ArrayLike = None
     ) -> Self:
         """A new model that has also seen these runs, with the hyperparameters unchanged. It costs O(n^2).

@@ -87,7 +87,7 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             runs, (bounds, box, *sizes) = old.runs.to(device), old.knowledge.scales
             scales = Scales(bounds.to(device), box.to(device), *sizes)
             knowledge = Knowledge.at_scales(old.knowledge.layout, old.knowledge.trend, scales)
-            moved = tuple(f._make(part if part is None else part.to(device) for part in f) for f in old.fantasies)
+            moved = tuple(fantasy.to(device) for fantasy in old.fantasies)
             self._adopt(replace(old, runs=runs, knowledge=knowledge, fantasies=moved, _cache=None))
         return self
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.algebra.conditioned import ConditionedKernel, Session
+from gpytorch_kb.algebra.evidence import Correlation
 from gpytorch_kb.algebra.gaussian import (
     FIT_NUGGET,
     assemble,
@@ -47,12 +48,16 @@ def log_prior(setting: Setting, knowledge: Knowledge) -> Tensor:
     return -0.5 * penalty
 
 
-def boundary_evidence(setting: Setting, knowledge: Knowledge) -> Tensor | float:
+def base_correlation(setting: Setting, knowledge: Knowledge) -> Correlation:
     def correlation(points: Tensor) -> Tensor:
         base = ConditionedKernel([setting.factor()], NO_BOUNDARIES, points, setting.warp(knowledge))
         return base.session().tile(Segment(points), Segment(points))
 
-    return knowledge.samples.log_likelihood(correlation)
+    return correlation
+
+
+def boundary_evidence(setting: Setting, knowledge: Knowledge) -> Tensor | float:
+    return knowledge.samples.log_likelihood(base_correlation(setting, knowledge))
 
 
 class RunLikelihood:

@@ -1,0 +1,32 @@
+site_name: gpytorch_kb
+nav:
+  - index.md
+  - guide.md
+  - design.md
+  - checking.md
+  - modules.md
+  - botorch.md
+  - Tutorials:
+      - tutorials/01_first_boundary.md
+      - tutorials/02_your_own_loop.md
+      - tutorials/03_many_boundaries.md
+      - tutorials/04_derivatives.md
+      - tutorials/05_design_and_optimisation.md
+      - tutorials/06_arabidopsis.md
+      - tutorials/07_outside_simulator.md
+  - mathematics.md
+  - fitting.md
+  - benchmarks.md
+  - papers.md
+  - limits.md
+  - api.md
+  - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
