@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+from scipy.spatial.distance import pdist
+from scipy.stats import qmc
 from timing import header, row
 
 from gpytorch_kb import KnownBoundaryGP
-from gpytorch_kb.design import maximin_latin_hypercube, v_optimal, warp_design
+from gpytorch_kb.design import maximin_latin_hypercube, sequential_design, v_optimal, warp_design
 from gpytorch_kb.design.space import sobol_points
 from gpytorch_kb.test_functions import Arabidopsis
 
@@ -16,6 +18,7 @@ PUBLISHED = {
     (1.2, True): (0.2986, 0.2530, 0.2830, 0.2340, 0.2414),
 }
 COLUMNS = ["Maximin LH", "Warped maximin LH", "V-optimal", "Warped V-optimal", "V-optimal with boundaries"]
+COLUMNS += ["`maximin_latin_hypercube`", "`warped_latin_hypercube`"]
 PROBLEM = Arabidopsis()
 FRESH = sobol_points(PROBLEM.bounds, 2000, seed=1000)
 TRUTH = PROBLEM(FRESH)
@@ -36,19 +39,27 @@ def summary(errors):
     return f"{np.median(errors):.3f} ({min(errors):.3f} to {max(errors):.3f})"
 
 
+def best_of_random(seed):
+    """The classical maximin design: of 100 random Latin hypercubes, that whose closest points are farthest apart."""
+    engine = qmc.LatinHypercube(6, rng=seed)
+    return 2 * torch.from_numpy(max((engine.random(60) for _ in range(100)), key=lambda unit: pdist(unit).min())) - 1
+
+
 def slides():
-    hypercubes = [maximin_latin_hypercube(PROBLEM.bounds, 60, seed) for seed in range(20)]
+    hypercubes = [best_of_random(seed) for seed in range(20)]
+    swapped = [maximin_latin_hypercube(PROBLEM.bounds, 60, seed) for seed in range(20)]
     levels, cells = [PROBLEM(X).mean().item() for X in hypercubes], {}
     for theta in (0.7, 1.2):
         plain, informed = (model(None, None, known, theta) for known in (False, True))
         optimal, aware = ([v_optimal(prior, 60, seed=seed) for seed in range(5)] for prior in (plain, informed))
-        warped = [[warp_design(informed, X) for X in family] for family in (hypercubes, optimal)]
-        for column, family in enumerate([hypercubes, warped[0], optimal, warped[1], aware]):
+        warped = [[warp_design(informed, X) for X in family] for family in (hypercubes, swapped, optimal)]
+        for column, family in enumerate([hypercubes, warped[0], optimal, warped[2], aware, swapped, warped[1]]):
             runs = list(zip(family, PROBLEM(torch.stack(family)), levels, strict=False))
             for known in (False, True):
                 errors = [rmse(model(X, Y, known, theta, level)) for X, Y, level in runs]
-                cells[theta, known, column] = f"{PUBLISHED[theta, known][column]:.4f} / {summary(errors)}"
-    for title, columns in (("Latin hypercubes", range(2)), ("V-optimal designs", range(2, 5))):
+                published = f"{PUBLISHED[theta, known][column]:.4f} / " if column < 5 else ""
+                cells[theta, known, column] = published + summary(errors)
+    for title, columns in (("Latin hypercubes", (0, 1, 5, 6)), ("V-optimal designs", range(2, 5))):
         header(f"{title}: published RMSE / our median (range)", "theta", "Boundaries", *(COLUMNS[c] for c in columns))
         for theta, known in PUBLISHED:
             row(theta, "with" if known else "without", *(cells[theta, known, c] for c in columns))
@@ -65,6 +76,10 @@ def defaults():
         ),
     }.items():
         row(name, summary([rmse(model(X, PROBLEM(X), True)) for X in map(design, range(7))]))
+    row(
+        "Sequential, in batches of 10",
+        summary([rmse(sequential_design(empty, PROBLEM, 60, 10, seed=seed)) for seed in range(7)]),
+    )
 
 
 if __name__ == "__main__":

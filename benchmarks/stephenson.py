@@ -1,4 +1,4 @@
-"""Stephenson (2008): her Tables 2 and 3, and the content of her Figures 1 to 12. Run: python benchmarks/stephenson.py"""
+"""Stephenson (2008): Tables 2 and 3, and the content of Figures 1 to 12. Run: python benchmarks/stephenson.py"""
 
 from functools import cache
 from pathlib import Path
@@ -30,7 +30,7 @@ STUDIES = {
 
 @cache
 def augmented(count, seed):
-    """A unit Latin hypercube grown from 4 runs, one at a time: each goes in the empty stratum farthest from the rest."""
+    """A unit Latin hypercube grown from 4 runs, one at a time: each goes in the loneliest empty stratum."""
     if count <= 4:
         return maximin_latin_hypercube([[0], [1]], count, seed).numpy()[:, 0]
     old = augmented(count - 1, seed)

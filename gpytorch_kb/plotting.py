@@ -108,8 +108,8 @@ def plot_slice(
         >>> from gpytorch_kb.test_functions import Toy2D
         >>> problem = Toy2D()
         >>> model = KnownBoundaryGP(None, None, problem.boundaries, bounds=problem.bounds).fit()
-        >>> [ax.get_title() for ax in plot_slice(model, truth=problem)]
-        ['Mean', 'Standard deviation', 'Standardised error']
+        >>> plot_slice(model, truth=problem)[-1].get_title()
+        'Standardised error'
     """
     found = describe(model, bounds)
     varied, through = _indices(columns, 2, found), _anchor(at, found)

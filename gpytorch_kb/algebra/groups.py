@@ -93,6 +93,9 @@ class GroupAlgebra:
                 products = [factor * rest for factor, rest in terms if rest is not None]
                 return sum(products[1:], products[0]) if products else None
 
-            return torch.as_tensor(leaves(0, tuple(range(len(takes))), ()))
+            result = torch.as_tensor(leaves(0, tuple(range(len(takes))), ()))
+            # It refers to itself, which would keep every matrix alive until a garbage collection.
+            leaves = None  # type: ignore[assignment]
+            return result
 
         return covariance

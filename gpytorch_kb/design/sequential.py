@@ -37,7 +37,9 @@ class _Campaign:
     def refit(self) -> KnownBoundaryGP:
         finished = self.ledger.having("value")
         runs = self.start.runs.plus(self._runs(finished)) if finished else self.start.runs
-        return KnownBoundaryGP._from_emulator(self.start.rebuilt(runs, copy.deepcopy(self.start.hyper))).fit()
+        return KnownBoundaryGP._from_emulator(
+            self.start.rebuilt(runs, copy.deepcopy(self.start.hyper), keep_bounds=True)
+        ).fit()
 
     def _read(self, x: Tensor, result: Any) -> dict[str, Tensor]:
         value, slopes = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)

@@ -15,7 +15,7 @@ from gpytorch_kb.algebra.rows import Segment, broadcast, join
 from gpytorch_kb.inputs import Names, Wrt
 from gpytorch_kb.models.hyperparameters import Hyperparameters
 from gpytorch_kb.models.knowledge import Knowledge
-from gpytorch_kb.models.objective import RunLikelihood
+from gpytorch_kb.models.objective import RunLikelihood, boundary_evidence, log_prior
 from gpytorch_kb.models.observations import RESOLUTION, Observations, observe
 from gpytorch_kb.models.prior import BoundaryPrior, assimilate
 from gpytorch_kb.models.runs import Runs
@@ -77,6 +77,11 @@ class Emulator:
             cached = self._cache = key, process
         return cached[1]
 
+    def boundaries_and_prior(self) -> Tensor:
+        """The terms of the fit's objective beyond the runs' likelihood."""
+        setting = self.hyper.setting()
+        return boundary_evidence(setting, self.knowledge) + log_prior(setting, self.knowledge)
+
     def require_trained(self) -> None:
         if self.hyper.untrained:
             raise ValueError(
@@ -108,10 +113,11 @@ class Emulator:
                 values.append(slopes[..., seen])
         return process.condition(process.view(rows), join(values, -1, 1), self.row_noise(rows, fantasy.variance))
 
-    def rebuilt(self, runs: Runs, hyper: Hyperparameters) -> Emulator:
+    def rebuilt(self, runs: Runs, hyper: Hyperparameters, keep_bounds: bool = False) -> Emulator:
         """The same problem with other runs, which are checked at once and set its scales anew."""
         old = self.knowledge
-        knowledge = Knowledge.gather(old.layout.given, old.trend, runs, old.scales.bounds)
+        bounds = old.scales.bounds if old.scales.bounds_stated or keep_bounds else None
+        knowledge = Knowledge.gather(old.layout.given, old.trend, runs, bounds, old.scales.spread)
         rebuilt = Emulator(runs, knowledge, hyper, self.names, self.new_variance)
         rebuilt.observations = observe(runs, knowledge)
         return rebuilt

@@ -49,7 +49,7 @@ def _with_slack(search: Search, leader: Found, likelihood: RunLikelihood) -> lis
     if max(gains[:-1]) > 1:
         starts.append(trials[gains.index(max(gains))])
     if gains[-1] > -0.25 * len(likelihood.observations):  # The boundaries add little, and may have misled the leader.
-        starts.append(search.start._replace(slack=trials[-1].slack))
+        starts.append(search.best_start(search.start._replace(slack=trials[-1].slack), likelihood))
     return [search.improve(start, likelihood) for start in starts]
 
 
@@ -68,7 +68,7 @@ def _widening(setting: Setting, likelihood: RunLikelihood, warped: bool) -> Tens
 def estimate(likelihood: RunLikelihood, hyper: Hyperparameters, orders: list[Wrt]) -> tuple[Setting, bool]:
     """The hyperparameters, and whether the outputscale is an estimate from exact data."""
     search, (first, *later) = Search(likelihood, hyper), _stages(likelihood)
-    candidates = [search.improve(search.start, first)]
+    candidates = [search.improve(search.best_start(search.start, first), first)]
     rough = candidates[0].setting._replace(kernel="matern52")
     if hyper.choose_kernel and all(wrt.count(column) <= rough.factor().max_order for wrt in orders for column in wrt):
         stretch = 2 if "lengthscale" in search.free else 1

@@ -20,9 +20,9 @@ class Folds(GP):
 
     def __init__(self, model_class: type, train_X: Tensor, train_Y: Tensor, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        if len(train_Y) != len(train_X):
+        if getattr(train_Y, "shape", None) != (*train_X.shape[:2], 1):
             raise ValueError(
-                f"train_X has shape {tuple(train_X.shape)}. It needs (n, d), or a batch that train_Y shares."
+                f"train_X has shape {tuple(train_X.shape)}. It needs (n, d), or folds with a folds x n x 1 train_Y."
             )
         batched = [name for name in ("train_Yvar", "train_dY") if getattr(kwargs.get(name), "ndim", 0) == 3]
         self.models: Any = nn.ModuleList(

@@ -21,7 +21,7 @@ from gpytorch_kb.models.fitting import estimate
 from gpytorch_kb.models.folds import Folds
 from gpytorch_kb.models.gradient_check import warn_of_contradictions
 from gpytorch_kb.models.host import HostModel
-from gpytorch_kb.models.hyperparameters import Hyperparameters
+from gpytorch_kb.models.hyperparameters import Hyperparameters, positive
 from gpytorch_kb.models.knowledge import Knowledge
 from gpytorch_kb.models.prediction import Prediction, predict
 from gpytorch_kb.models.prior import KERNELS
@@ -96,7 +96,8 @@ class KnownBoundaryGP(HostModel):
         dim, device = runs.X.shape[1], runs.X.device
         runs = replace(runs, derivatives=tuple(extra.resolved(dim, names, device) for extra in extras))
         box = None if bounds is None else as_bounds(bounds, dim, names).to(device)
-        knowledge = Knowledge.gather(resolve_boundaries(boundaries, dim, names), trend, runs, box)
+        spread = 1.0 if outputscale is None else positive(outputscale, "outputscale", ()).sqrt().item()
+        knowledge = Knowledge.gather(resolve_boundaries(boundaries, dim, names), trend, runs, box, spread)
         inferred = isinstance(train_Yvar, str)
         hyper = Hyperparameters(knowledge, kernel, lengthscale, outputscale, noise, warp, inferred)
         stated = runs.variance if len(runs.X) or train_Yvar is None or inferred else as_tensor(train_Yvar, "train_Yvar")
@@ -133,6 +134,8 @@ class KnownBoundaryGP(HostModel):
         """Estimate whatever was not fixed, and return the model. It is deterministic, and starts afresh each time."""
         if self.emulator.fantasies:
             raise ValueError("A fantasy model cannot be fitted. Fit the model that it came from.")
+        if len(self.emulator.runs.X) != self.emulator.knowledge.scales.run_count:
+            self._adopt(self.emulator.rebuilt(self.emulator.runs, self.emulator.hyper))
         self.emulator.hyper.assign(*estimate(self.emulator.likelihood, self.emulator.hyper, self.emulator.orders))
         return self.eval()
 

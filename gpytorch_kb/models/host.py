@@ -19,8 +19,7 @@ from gpytorch_kb.algebra.rows import join
 from gpytorch_kb.inputs import ArrayLike, as_points
 from gpytorch_kb.models.distributions import LossTerm, RunLikelihoodModule, RunNoise, TrainingNormal, joint_normal
 from gpytorch_kb.models.emulator import Emulator
-from gpytorch_kb.models.knowledge import Knowledge, Scales
-from gpytorch_kb.models.objective import boundary_evidence, log_prior
+from gpytorch_kb.models.knowledge import Knowledge
 from gpytorch_kb.models.prior import BoundaryPrior, assimilate
 from gpytorch_kb.models.runs import Runs
 
@@ -33,9 +32,8 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         super(ExactGP, self).__init__()
         self.hyper, self.likelihood = emulator.hyper, RunLikelihoodModule(RunNoise(emulator.run_variances))
         self.prediction_strategy = None
-        self.emulator = emulator
         ExactGP.register_added_loss_term(self, "boundaries_and_prior")
-        ExactGP.update_added_loss_term(self, "boundaries_and_prior", LossTerm(self._boundaries_and_prior))
+        self._adopt(emulator)
 
     @classmethod
     def _from_emulator(cls, emulator: Emulator) -> Self:
@@ -45,6 +43,7 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def _adopt(self, emulator: Emulator) -> None:
         self.emulator, self.likelihood.noise_covar.variances = emulator, emulator.run_variances
+        ExactGP.update_added_loss_term(self, "boundaries_and_prior", LossTerm(emulator.boundaries_and_prior))
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -84,8 +83,8 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         device = fn(old.runs.X.new_empty(0)).device
         if device != old.runs.X.device:
             self.hyper.to(device)
-            runs, (bounds, box, *sizes) = old.runs.to(device), old.knowledge.scales
-            scales = Scales(bounds.to(device), box.to(device), *sizes)
+            runs, scales = old.runs.to(device), old.knowledge.scales
+            scales = scales._replace(bounds=scales.bounds.to(device), box=scales.box.to(device))
             knowledge = Knowledge.at_scales(old.knowledge.layout, old.knowledge.trend, scales)
             moved = tuple(fantasy.to(device) for fantasy in old.fantasies)
             self._adopt(replace(old, runs=runs, knowledge=knowledge, fantasies=moved, _cache=None))
@@ -105,10 +104,6 @@ class HostModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         if X.shape[-1] != dim:
             raise ValueError(f"X has shape {tuple(X.shape)}, but needs ... x q x {dim}: a column per input.")
         return X.to(like)
-
-    def _boundaries_and_prior(self) -> Tensor:
-        setting, knowledge = self.emulator.hyper.setting(), self.emulator.knowledge
-        return boundary_evidence(setting, knowledge) + log_prior(setting, knowledge)
 
     def _log_density(self, targets: Tensor) -> Tensor:
         own = self.train_targets

@@ -16,7 +16,7 @@ from gpytorch_kb.models.prior import KERNELS, Setting
 _WARP_KEYS = ("box", "bend", "growth", "slack")
 
 
-def _positive(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Tensor:
+def positive(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Tensor:
     tensor = as_tensor(value, name).flatten()
     if len(tensor) not in (1, *shape) or (tensor <= 0).any():
         count = f", or {shape[0]} of them" if shape else ""
@@ -56,7 +56,7 @@ class Hyperparameters(nn.Module):
             ("outputscale", outputscale, variance, True),
             ("noise", noise, 1e-2 * variance, infer_noise),
         ):
-            value = default if given is None else _positive(given, name, tuple(default.shape)).to(box)
+            value = default if given is None else positive(given, name, tuple(default.shape)).to(box)
             self.register_parameter(f"log_{name}", nn.Parameter(value.log(), requires_grad=free and given is None))
         state = {
             "box": box.clone(),

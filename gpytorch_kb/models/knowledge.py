@@ -29,6 +29,9 @@ class Scales(NamedTuple):
     """Where the runs are expected. Unlike the default `bounds`, it ignores a distant boundary."""
     level: float
     spread: float
+    bounds_stated: bool
+    run_count: int
+    """How many runs these scales come from."""
 
     @property
     def width(self) -> Tensor:
@@ -47,15 +50,20 @@ class Knowledge:
     samples: BoundarySamples
 
     @classmethod
-    def gather(cls, boundaries: Sequence[KnownBoundary], trend: Any, runs: Runs, bounds: Tensor | None) -> Knowledge:
+    def gather(
+        cls, boundaries: Sequence[KnownBoundary], trend: Any, runs: Runs, bounds: Tensor | None, spread: float = 1.0
+    ) -> Knowledge:
+        """`spread` stands for the output's if nothing that is known varies."""
         if isinstance(trend, str) and trend not in ("constant", "linear"):
             raise ValueError(f'trend is {trend!r}. Use "constant", "linear", a number or a function.')
         trend = trend if isinstance(trend, str | KnownFunction) else KnownFunction(trend, "The trend")
         layout = Layout(boundaries)
         layout.require_within_limit(_is_flat(trend))
+        stated = bounds is not None
         bounds, box = _boxes(runs.sites, boundaries, bounds)
         samples = BoundarySamples(layout.boundaries, box, bounds)
-        scales = Scales(bounds, box, *_level_and_spread(runs, boundaries, samples.levels, box[1] - box[0]))
+        level, seen = _level_and_spread(runs, boundaries, samples.levels, box[1] - box[0])
+        scales = Scales(bounds, box, level, seen or max(spread, 1e-6 * abs(level)), stated, len(runs.X))
         require_agreement(boundaries, samples.probes, bounds, scales.spread)
         return cls(layout, trend, scales, samples)
 
@@ -160,7 +168,7 @@ def _boxes(sites: Tensor, boundaries: Sequence[KnownBoundary], bounds: Tensor | 
 def _level_and_spread(
     runs: Runs, boundaries: Sequence[KnownBoundary], sampled: Tensor, width: Tensor
 ) -> tuple[float, float]:
-    """From the runs; failing that from the boundaries too, then the derivatives; failing all, 0 and 1."""
+    """From the runs; failing that from the boundaries too, then the derivatives; failing all, 0 for both."""
     informative = ~runs.Y.isnan()
     for boundary in boundaries:
         informative &= bool(boundary.wrt) | (boundary.offset(runs.X, width) > 0)
@@ -175,4 +183,4 @@ def _level_and_spread(
     ):
         if spread > 1e-14 * abs(level):
             return level, float(spread)
-    return level, max(1.0, 1e-6 * abs(level))
+    return level, 0.0

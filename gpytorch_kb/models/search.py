@@ -57,9 +57,10 @@ class Search:
         self.profile = likelihood.exact and "outputscale" in self.free
         """Whether the best outputscale has a closed form."""
         searched = self.free - ({"outputscale"} if self.profile else set())
-        searched |= {"bend", "growth", "slack"} if self.learn_warp else set()
+        searched |= {"bend", "growth", "slack"} if self.learn_warp and self.enough else set()
         unknowns = (
-            _Unknown("lengthscale", -7.0, 7.0, 1.0, typical),
+            # An input that is idle on the boundaries may matter off them. Only runs can show that it does not.
+            _Unknown("lengthscale", -7.0, 7.0 if self.enough else 0.0, 1.0, typical),
             _Unknown("outputscale", -20.0, 25.0, 3.0, self.variance),
             _Unknown("noise", -25.0, 2.0, 3.0, self.variance),
             _Unknown("bend", -5.0, 5.0, 1.0),
@@ -71,6 +72,14 @@ class Search:
     def loss(self, setting: Setting, likelihood: RunLikelihood) -> Tensor:
         density = likelihood.profiled(setting)[0] if self.profile else likelihood.log_density(setting)
         return -(density + boundary_evidence(setting, self.knowledge) + log_prior(setting, self.knowledge))
+
+    def best_start(self, setting: Setting, likelihood: RunLikelihood) -> Setting:
+        """Try shorter lengthscales, down to the runs' spacing. At one far too long, the slope points the wrong way."""
+        spacing = max(len(likelihood.observations), 1) ** (-1 / self.knowledge.dim) * self.knowledge.scales.width
+        trials = [setting]
+        while "lengthscale" in self.free and (trials[-1].lengthscale > spacing).all():
+            trials.append(setting._replace(lengthscale=trials[-1].lengthscale / 3))
+        return min(trials, key=lambda trial: self.loss(trial, likelihood).item()) if len(trials) > 1 else setting
 
     def improve(self, setting: Setting, likelihood: RunLikelihood, evaluations: int = 70, step: float = 1.0) -> Found:
         """Descend from `setting`, with a first move of about `step` in the logarithms."""

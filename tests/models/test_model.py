@@ -167,6 +167,21 @@ def test_with_nothing_known_the_prior_is_standard():
     close(found.variance, 1.0)
 
 
+def test_an_empty_model_in_small_units_can_be_conditioned_and_refitted():
+    options = {"bounds": RAW_BOUNDS, "lengthscale": FIXED["lengthscale"], "outputscale": 9e-24}
+    close(
+        KnownBoundaryGP(None, None, **options).condition_on_observations(X, 1e-12 * Y).predict(X).mean, 1e-12 * Y, 1e-19
+    )
+    grown = KnownBoundaryGP(None, None, bounds=RAW_BOUNDS).condition_on_observations(X, 1e-12 * Y).fit()
+    same(grown, KnownBoundaryGP(X, 1e-12 * Y, bounds=RAW_BOUNDS).fit(), 0)
+
+
+def test_a_rough_function_gets_a_short_lengthscale():
+    x, new = 1 + 9 * points(40, 1), 1.5 + 8 * points(50, 1, 1)
+    model = KnownBoundaryGP(x, x.square().sin(), train_dY=2 * x * x.square().cos()).fit()
+    assert (model.predict(new).mean - new[:, 0].square().sin()).square().mean().sqrt() < 0.05
+
+
 def test_the_true_function_as_trend_leaves_no_error():
     close(KnownBoundaryGP(X, Y, RAW_BOUNDARIES, trend=raw_simulator).fit().predict(NEW).mean, raw_simulator(NEW))
 
