@@ -26,6 +26,10 @@ def steep(X):
     return np.sin(3 * X[:, 1] * X[:, 0]) + X[:, 0] ** 4 * X[:, 2]
 
 
+def cooling(X):
+    return X[:, 2] * np.exp(-2 * X[:, 0] * X[:, 1])
+
+
 def on_unit_cube(function, dim, fixed):
     return from_numpy(function, [(0, 1)] * dim, [(fixed, function)])
 
@@ -52,6 +56,7 @@ CASES = {
     "Boundary 50 ranges away": (on_unit_cube(toy, 2, {0: -50}), 20, None),
     "Boundary 10 ranges away, with huge values": (on_unit_cube(steep, 3, {0: -10}), 30, None),
     "Boundary in an idle input": (on_unit_cube(lambda X: toy(X[:, :2]), 3, {2: 0}), 30, None),
+    "Boundary that is an initial condition": (on_unit_cube(cooling, 3, {0: 0}), 15, None),
     "Constant outputs": (on_unit_cube(lambda X: 0 * X[:, 0] + 7, 3, {0: 0}), 15, None),
     **{
         f"Biased solver, runs {gap:g} away: {name}": (biased(PROBLEMS[name]), count, gap)

@@ -24,7 +24,7 @@ def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
         tensor = data.detach().clone()
     else:
         try:
-            array = np.asarray(data)
+            array = np.ma.filled(data.astype(float), np.nan) if np.ma.isMaskedArray(data) else np.asarray(data)
             tensor = torch.from_numpy(np.array(array, np.complex128 if array.dtype.kind == "c" else float, order="C"))
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a rectangular table of numbers, but: {error}") from error
@@ -34,10 +34,8 @@ def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
     if not math.isfinite(tensor.sum()):
         bad = tensor.isinf() if allow_nan else ~tensor.isfinite()
         if bad.any():
-            raise ValueError(
-                f"{name} holds {tensor[bad][0].item()} at index {bad.nonzero()[0].tolist()}. "
-                "Every entry must be finite: correct or drop that row."
-            )
+            place = f" at index {bad.nonzero()[0].tolist()}: correct or drop that row" if tensor.numel() > 1 else ""
+            raise ValueError(f"{name} must be finite and not masked, but holds {tensor[bad][0].item()}{place}.")
     return tensor
 
 
@@ -51,41 +49,57 @@ def column_names(data: ArrayLike) -> Names:
     return names
 
 
+def in_column_order(data: ArrayLike, name: str, names: Names) -> ArrayLike:
+    """A data frame, a labelled row, or a list of those, with its columns in the order of `names`."""
+    if names is None:
+        return data
+    if isinstance(data, list | tuple) and data and hasattr(data[0], "keys"):
+        return [in_column_order(row, name, names) for row in data]
+    labels = column_names(data) or (tuple(map(str, data.keys())) if hasattr(data, "keys") else ())
+    if not hasattr(data, "columns") and not set(labels) & set(names):
+        return data
+    if missing := [label for label in names if label not in labels]:
+        raise ValueError(f"{name} lacks the columns {missing}. It has {list(labels)} and needs {list(names)}.")
+    order = [labels.index(label) for label in names]
+    if hasattr(data, "columns"):
+        return data.iloc[:, order]
+    values = [value for _, value in data.items()]
+    return np.transpose([values[k] for k in order])
+
+
 def as_points(
     data: ArrayLike, name: str, dim: int | None = None, names: Names = None, allow_nan: bool = False
 ) -> Tensor:
     """`data` as an `n x dim` tensor. A data frame's columns are put in the order of `names`."""
-    labels = column_names(data)
-    if labels is None and names and hasattr(data, "keys") and set(names) <= set(map(str, data.keys())):
-        data = data.to_frame().T if hasattr(data, "to_frame") else data  # One row of a data frame.
-        labels = column_names(data)
-    if labels is not None and names is not None:
-        missing = [label for label in names if label not in labels]
-        if missing:
-            raise ValueError(f"{name} lacks the columns {missing}. It has {list(labels)} and needs {list(names)}.")
-        data = data.iloc[:, [labels.index(label) for label in names]]
-    points = as_tensor(data, name, allow_nan)
+    points = as_tensor(in_column_order(data, name, names), name, allow_nan)
+    shape = tuple(points.shape)
     if points.ndim < 2:
         points = points.reshape(-1, dim if dim and points.numel() in (0, dim) else 1)
     if points.ndim > 2 or points.shape[1] == 0 or (dim is not None and points.shape[1] != dim):
-        raise ValueError(f"{name} has shape {tuple(np.shape(data))}, but needs (n, {dim or 'd'}): one row per point.")
+        raise ValueError(f"{name} has shape {shape}, but needs (n, {dim or 'd'}): one row per point.")
     return points
 
 
-def as_values(data: ArrayLike, name: str, count: int, allow_nan: bool = False) -> Tensor:
+def as_values(data: ArrayLike, name: str, count: int, allow_nan: bool = False, unit: str = "rows of inputs") -> Tensor:
     """`data` as a vector of `count` numbers, from shape `(count,)` or `(count, 1)`."""
     values = as_tensor(data, name, allow_nan)
     if values.numel() != count or values.shape not in ((), (count,), (count, 1)):
         several = values.ndim == 2 and len(values) == count
-        remedy = "For several outputs, put one model each in a ModelListGP." if several else "Give one per point."
+        remedy = (
+            "For several outputs, put one model each in a ModelListGP."
+            if several
+            else f"Give one for each of the {count} {unit}."
+        )
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but needs ({count},) or ({count}, 1). {remedy}")
     return values.reshape(count)
 
 
-def as_variances(data: ArrayLike, name: str, count: int) -> Tensor:
+def as_variances(data: ArrayLike, name: str, count: int, unit: str = "rows of inputs") -> Tensor:
     """`count` variances, from one number or one per point."""
     variances = as_tensor(data, name)
-    variances = as_values(variances.reshape(1).repeat(count) if variances.numel() == 1 else variances, name, count)
+    variances = as_values(
+        variances.reshape(1).repeat(count) if variances.numel() == 1 else variances, name, count, unit=unit
+    )
     if (variances < 0).any():
         raise ValueError(f"{name} holds {variances.min().item():g}. A variance must be zero or more.")
     return variances
@@ -93,7 +107,7 @@ def as_variances(data: ArrayLike, name: str, count: int) -> Tensor:
 
 def as_bounds(data: ArrayLike, dim: int | None = None, names: Names = None) -> Tensor:
     """`data` as a `2 x dim` box with room in every column."""
-    bounds = as_tensor(data, "bounds") if column_names(data) is None else as_points(data, "bounds", dim, names)
+    bounds = as_tensor(in_column_order(data, "bounds", names), "bounds")
     bounds = bounds[:, None] if bounds.shape == (2,) else bounds
     if bounds.ndim != 2 or len(bounds) != 2 or (dim is not None and bounds.shape[1] != dim):
         raise ValueError(

@@ -40,7 +40,8 @@ def read(path: str | os.PathLike, kind: str, version: int) -> dict[str, Any]:
             f"{path} is damaged, truncated, or not a {kind} file. Restore it, or check the path."
         ) from error
     if not isinstance(content, dict) or content.get("format") != kind:
-        raise ValueError(f"{path} is not a {kind} file. Check the path.")
+        other = f" It is a {content['format']}." if isinstance(content, dict) and "format" in content else ""
+        raise ValueError(f"{path} is not a {kind} file.{other} Check the path.")
     if content["version"] > version:
         raise ValueError(
             f"{path} has format version {content['version']}, newer than this package's {version}. Upgrade gpytorch_kb."

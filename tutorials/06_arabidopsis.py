@@ -39,10 +39,11 @@ print(pd.Series(indices["ST"], names, name="total effect").round(2).to_string())
 # %% [markdown]
 # Suppose that log PLSp was measured as 0.5, with a standard deviation of 0.05, and that the simulator may be as far
 # again from the plant. History matching rules out the inputs that are more than three standard deviations away. The
-# next wave of runs is designed for those that remain.
+# next wave of runs is designed to teach the most about those that remain, whether or not it lies among them.
 
 # %%
 kept = points[implausibility(model, points, 0.5, observation_variance=0.05**2, discrepancy_variance=0.05**2) < 3]
 wave = v_optimal(model, 10, mc_points=kept)
-print(f"{len(kept) / len(points):.0%} of the space remains; the next runs give", simulator(wave).numpy().round(1))
-assert integrated_variance(model, wave, mc_points=kept) < 0.8 * integrated_variance(model, mc_points=kept)
+ratio = integrated_variance(model, wave, mc_points=kept) / integrated_variance(model, mc_points=kept)
+print(f"{len(kept) / len(points):.0%} of the space remains, and ten more runs leave {ratio:.0%} of its variance")
+assert ratio < 0.8

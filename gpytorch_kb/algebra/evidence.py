@@ -22,6 +22,19 @@ Correlation = Callable[[Tensor], Tensor]
 """Maps `B x m x d` raw points to their `... x B x m x m` unconditioned covariance."""
 
 
+def _ignored_by_linear(boundary: KnownBoundary, points: Tensor, box: Tensor, limits: Tensor) -> Tensor:
+    """The columns that a boundary ignores, if it is linear in each. Such a trivial case says nothing about them.
+
+    An initial condition is one. Its samples would otherwise call for endless lengthscales.
+    """
+    moved = torch.eye(box.shape[1], dtype=torch.bool, device=box.device)[:, None, None]
+    steps = box[0] + box.new_tensor([0.1, 0.45, 0.8])[:, None, None] * (box[1] - box[0])
+    values = known_on(boundary, boundary.project(torch.where(moved, steps, points[:2])), (), limits)
+    low, middle, high = values.unbind(1)
+    tolerance = 1e-9 * values.std() + 1e-14 * values.abs().max()
+    return ((high - low).abs().amax(1) <= tolerance) & ((high - 2 * middle + low).abs().max() <= tolerance)
+
+
 class BoundarySamples:
     """A fixed Latin hypercube in the `2 x d` box, projected onto each boundary, with the values there."""
 
@@ -35,6 +48,9 @@ class BoundarySamples:
         levels = [known for boundary, known in zip(boundaries, values, strict=True) if not boundary.wrt]
         self.levels = torch.cat([box.new_empty(0), *levels])
         """Every sampled value of the simulator itself."""
+        for b, boundary in enumerate(boundaries):
+            if (ignored := _ignored_by_linear(boundary, points[b], box, limits)).any():
+                points[b] = torch.where(ignored, points[b][0], points[b])  # The values stay as they are.
         varying = [b for b, known in enumerate(values) if known.std() > 1e-11 * known.abs().max()][:MOST_BOUNDARIES]
         self.informative = bool(varying)
         if varying:

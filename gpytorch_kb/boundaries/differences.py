@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 
-def difference(function: Callable[[Tensor], Tensor], X: Tensor, column: int, box: Tensor, order: int) -> Tensor:
+def difference(
+    function: Callable[[Tensor], Tensor], X: Tensor, column: int, box: Tensor, order: int, precision: float
+) -> Tensor:
     """The slope of `function` in `column` at the `m x d` rows `X`, accurate to second order.
 
-    `order` is the number of nested differences in the whole derivative. It sets the step.
+    `order` is the number of nested differences in the whole derivative. With the values' relative
+    `precision`, it sets the step.
     """
     lower, upper = box[:, column]
     x = X[:, column]
     width = upper - lower if upper > lower else x.abs().where(x != 0, 1.0)
-    step = torch.finfo(X.dtype).eps ** (1 / (order + 2)) * width
+    step = precision ** (1 / (order + 2)) * width
     step = (x + step) - x  # Exactly representable, which matters far from the origin.
     inward = (x - step < lower).to(X) - ((x + step > upper) & (x - step >= lower)).to(X)
 

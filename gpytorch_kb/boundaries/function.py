@@ -38,12 +38,14 @@ class KnownFunction:
         if gradient is not None and not callable(gradient):
             raise TypeError(f"gradient is {gradient!r}. Give a function from (m, d) rows to (m, d) gradients.")
         self._remembered: dict[bytes, float] = {}
+        self._precision = torch.finfo(torch.float64).eps
+        self._traceable: dict[int, bool] = {}
 
     def __deepcopy__(self, memo: dict) -> KnownFunction:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_remembered": {}}
+        return {**self.__dict__, "_remembered": {}, "_traceable": {}}
 
     def __call__(
         self, X: Tensor, wrt: Wrt, box: Tensor, free: Sequence[int] | None = None, remember: bool = False
@@ -84,6 +86,8 @@ class KnownFunction:
                 f"{self.name} returned shape {tuple(result.shape)} for {len(X)} rows, but must return {shape}. "
                 "Index columns as x[:, j]; for a constant, pass the number itself."
             )
+        if result.is_floating_point():
+            self._precision = max(self._precision, torch.finfo(result.dtype).eps)
         return result.reshape(shape).to(X)
 
     def _values(self, X: Tensor) -> Tensor:
@@ -110,6 +114,29 @@ class KnownFunction:
             return leaf, self._run(self._callable, leaf, (len(X),))
         return None
 
+    def _difference(self, X: Tensor, wrt: Wrt, column: int, box: Tensor, order: int) -> Tensor:
+        def lower(stencil: Tensor) -> Tensor:
+            distinct, inverse = _distinct(stencil)
+            return self._derivative(distinct, wrt, box, order)[inverse]
+
+        precision = self._precision
+        slopes = difference(lower, X, column, box, order, precision)
+        # The step was too small if these very calls showed the function to be in single precision.
+        return slopes if precision == self._precision else self._difference(X, wrt, column, box, order)
+
+    def _is_traceable(self, X: Tensor, column: int, box: Tensor) -> bool:
+        """Whether autograd sees all of a column's effect. It misses any part that goes through NumPy or SciPy."""
+        if column not in self._traceable:
+            rows = X[:: -(-len(X) // 5)]
+            traced, differenced = (
+                _autograd(self._trace(rows), (), rows)[:, column],
+                self._difference(rows, (), column, box, 1),
+            )
+            round_off = self._precision**0.5 * self._values(rows).abs() / (box[1] - box[0])[column]
+            wrong = (traced - differenced).abs() > 1e-3 * differenced.abs() + round_off
+            self._traceable[column] = 2 * int(wrong.sum()) <= len(rows)  # One row may be on a kink.
+        return self._traceable[column]
+
     def _slopes(
         self, X: Tensor, wrt: Wrt, columns: Sequence[int], box: Tensor, order: int = 0, trace: Trace | None = None
     ) -> Tensor:
@@ -118,17 +145,14 @@ class KnownFunction:
             slopes = self._run(self._gradient, X, tuple(X.shape))[:, list(columns)]
         else:
             slopes = _autograd(trace or self._trace(X), wrt, X)[:, list(columns)]
+            if not self._numpy and not all(self._is_traceable(X, column, box) for column in (*wrt, *columns)):
+                slopes.fill_(torch.nan)
         if math.isfinite(slopes.sum()):
             return slopes
         order = order or len(wrt) + (self._gradient is None) or 1
         missing = ~slopes.isfinite()
-
-        def lower(stencil: Tensor) -> Tensor:
-            distinct, inverse = _distinct(stencil)
-            return self._derivative(distinct, wrt, box, order)[inverse]
-
         for k in missing.any(0).nonzero().flatten().tolist():
-            slopes[missing[:, k], k] = difference(lower, X[missing[:, k]], columns[k], box, order)
+            slopes[missing[:, k], k] = self._difference(X[missing[:, k]], wrt, columns[k], box, order)
         return slopes
 
     def _derivative(self, X: Tensor, wrt: Wrt, box: Tensor, order: int = 0) -> Tensor:

@@ -41,6 +41,12 @@ class Ledger:
         self.entries.extend({"x": x.cpu().clone()} for x in X)
         self.save()
 
+    def forget_if_all_failed(self) -> None:
+        """The simulator was probably broken. Once mended, it gets its whole budget."""
+        if len(self.having("failure")) == len(self.entries):
+            self.entries.clear()
+            self.save()
+
     def having(self, key: str) -> list[dict[str, Any]]:
         return [entry for entry in self.entries if key in entry]
 

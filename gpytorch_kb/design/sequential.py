@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from gpytorch_kb.design.ledger import Ledger
 from gpytorch_kb.design.optimal import v_optimal
-from gpytorch_kb.inputs import ArrayLike, as_count, as_points, as_tensor
+from gpytorch_kb.inputs import ArrayLike, as_count, as_points, as_tensor, as_values
 from gpytorch_kb.models.gp import KnownBoundaryGP
 from gpytorch_kb.models.observations import observe
 from gpytorch_kb.models.runs import Runs
@@ -41,13 +41,17 @@ class _Campaign:
             self.start.rebuilt(runs, copy.deepcopy(self.start.hyper), keep_bounds=True)
         ).fit()
 
-    def _read(self, x: Tensor, result: Any) -> dict[str, Tensor]:
+    def _read(self, x: Tensor, result: Any) -> dict[str, Any]:
         value, slopes = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-        value = as_tensor(value, "Its value").cpu()
-        gradient = x * torch.nan if slopes is None else as_tensor(slopes, "Its gradient", allow_nan=True).cpu()
-        if value.numel() != 1 or gradient.numel() != len(x):
-            raise ValueError(f"It returned {result!r}, but must return one value, or a value and {len(x)} slopes.")
-        found = {"value": value.reshape(()), "gradient": gradient.flatten()}
+        if value is None or (value := as_tensor(value, "Its value").cpu()).numel() != 1:
+            raise ValueError(f"It returned {result!r}, but must return one value, or a value and a gradient.")
+        found: dict[str, Any] = {"value": value.reshape(()), "gradient": x * torch.nan}
+        if slopes is not None:
+            try:
+                gradient = as_points(slopes, "Its gradient", len(x), self.start.names, allow_nan=True)
+                found["gradient"] = as_values(gradient.flatten(), "Its gradient", len(x), True, "inputs").cpu()
+            except (TypeError, ValueError) as error:
+                found["unusable gradient"] = str(error)
         observe(self._runs([{"x": x, **found}]), self.start.knowledge)  # It may lie on a boundary and disagree.
         return found
 
@@ -85,8 +89,7 @@ class _Campaign:
     def require_hope(self) -> None:
         failed = self.ledger.having("failure")
         if len(failed) >= HOPELESS and not self.ledger.having("value"):
-            self.ledger.entries.clear()  # So that the mended simulator gets its whole budget.
-            self.ledger.save()
+            self.ledger.forget_if_all_failed()
             raise ValueError(
                 f"All {len(failed)} runs failed, the first with {failed[0]['failure']} The simulator gets a 1 x d "
                 "tensor and must return a value, or a value and a gradient. A process pool must be able to pickle it."
@@ -158,4 +161,9 @@ def sequential_design(
             final = campaign.refit()
     for entry in ledger.having("failure"):
         warnings.warn(f"The run at {entry['x'].tolist()} failed, and was left out. {entry['failure']}", stacklevel=2)
+    for entry in ledger.having("unusable gradient"):
+        warnings.warn(
+            f"Only the value of the run at {entry['x'].tolist()} was used. {entry['unusable gradient']}", stacklevel=2
+        )
+    ledger.forget_if_all_failed()
     return final

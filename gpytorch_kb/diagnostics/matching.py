@@ -39,9 +39,9 @@ def implausibility(
         tensor([0., 4.], dtype=torch.float64)
     """
     models = list(model.models) if isinstance(model, ModelListGP) else [model]
-    targets = as_values(observed, "observed", len(models))
-    variances = as_variances(observation_variance, "observation_variance", len(models))
-    variances = variances + as_variances(discrepancy_variance, "discrepancy_variance", len(models))
+    targets = as_values(observed, "observed", len(models), unit="outputs")
+    variances = as_variances(observation_variance, "observation_variance", len(models), unit="outputs")
+    variances = variances + as_variances(discrepancy_variance, "discrepancy_variance", len(models), unit="outputs")
     distances = []
     for member, target, variance in zip(models, targets.tolist(), variances.tolist(), strict=True):
         prediction = predict_any(member, describe(member).points(X, "X"))

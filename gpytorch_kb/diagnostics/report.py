@@ -129,4 +129,6 @@ class Report:
         if (reference := self.mahalanobis_reference) is not None:
             low, high = reference.interval(0.95)
             rows["Mahalanobis distance"] = f"{self.mahalanobis:.4g}  (95% reference range {low:.4g} to {high:.4g})"
+            if self.mahalanobis > high:
+                rows[""] = "Jointly, the errors are rougher than the kernel expects. The verdict is on each alone."
         return "\n".join([*(f"{name:<25}{value}" for name, value in rows.items()), self.verdict])

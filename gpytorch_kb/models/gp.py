@@ -14,7 +14,18 @@ from botorch.posteriors import GPyTorchPosterior
 from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
-from gpytorch_kb.inputs import ArrayLike, Column, Names, Wrt, as_bounds, as_points, as_tensor, as_wrt, column_names
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Column,
+    Names,
+    Wrt,
+    as_bounds,
+    as_points,
+    as_tensor,
+    as_wrt,
+    column_names,
+    in_column_order,
+)
 from gpytorch_kb.models import files
 from gpytorch_kb.models.emulator import Emulator, Fantasy
 from gpytorch_kb.models.fitting import estimate
@@ -99,6 +110,7 @@ class KnownBoundaryGP(HostModel):
         spread = 1.0 if outputscale is None else positive(outputscale, "outputscale", ()).sqrt().item()
         knowledge = Knowledge.gather(resolve_boundaries(boundaries, dim, names), trend, runs, box, spread)
         inferred = isinstance(train_Yvar, str)
+        lengthscale = in_column_order(lengthscale, "lengthscale", names)
         hyper = Hyperparameters(knowledge, kernel, lengthscale, outputscale, noise, warp, inferred)
         stated = runs.variance if len(runs.X) or train_Yvar is None or inferred else as_tensor(train_Yvar, "train_Yvar")
         emulator = Emulator(runs, knowledge, hyper, names, math.nan if inferred else stated.mean().nan_to_num(0).item())

@@ -43,14 +43,22 @@ def log_prior(setting: Setting, knowledge: Knowledge) -> Tensor:
     if setting.bend is not None and setting.growth is not None:
         for values, scale, dof in ((setting.bend, 0.6, 3), (setting.growth, 0.1, 2)):
             penalty = penalty + (dof + 1) * torch.log1p(values.square() / (dof * scale**2)).sum()
+    if setting.smoother is not None:  # Exponential, which caps the pull of a boundary that is very smooth.
+        penalty = penalty + 2 * setting.smoother.sum()
     if setting.slack is not None:
         penalty = penalty + SLACK_PENALTY + ((setting.slack[1] / LAYER).log() / 1.5).square()
     return -0.5 * penalty
 
 
 def base_correlation(setting: Setting, knowledge: Knowledge) -> Correlation:
+    along = (
+        setting
+        if setting.smoother is None
+        else setting._replace(lengthscale=setting.lengthscale * setting.smoother.exp())
+    )
+
     def correlation(points: Tensor) -> Tensor:
-        base = ConditionedKernel([setting.factor()], NO_BOUNDARIES, points, setting.warp(knowledge))
+        base = ConditionedKernel([along.factor()], NO_BOUNDARIES, points, setting.warp(knowledge))
         return base.session().tile(Segment(points), Segment(points))
 
     return correlation

@@ -37,6 +37,8 @@ class Setting(NamedTuple):
     growth: Tensor | None = None
     slack: Tensor | None = None
     """The share of the boundaries' values that fades within a layer, and its thickness over the box's width."""
+    smoother: Tensor | None = None
+    """The log of how much longer each lengthscale is on the boundaries. Only the fit's objective uses it."""
 
     def updated(self, values: Mapping[str, Any]) -> Setting:
         return self._replace(**values)

@@ -54,15 +54,18 @@ class Search:
         """Whether the rows that the trend leaves over can identify a variance."""
         if not self.enough:
             self.free -= {"outputscale", "noise"}
+        elif self.learn_warp and knowledge.samples.informative:
+            self.start = self.start._replace(smoother=0 * box[0])
         self.profile = likelihood.exact and "outputscale" in self.free
         """Whether the best outputscale has a closed form."""
         searched = self.free - ({"outputscale"} if self.profile else set())
-        searched |= {"bend", "growth", "slack"} if self.learn_warp and self.enough else set()
+        searched |= {"bend", "growth", "slack", "smoother"} if self.learn_warp and self.enough else set()
         unknowns = (
             # An input that is idle on the boundaries may matter off them. Only runs can show that it does not.
             _Unknown("lengthscale", -7.0, 7.0 if self.enough else 0.0, 1.0, typical),
             _Unknown("outputscale", -20.0, 25.0, 3.0, self.variance),
             _Unknown("noise", -25.0, 2.0, 3.0, self.variance),
+            _Unknown("smoother", 0.0, 12.0, 1.5),
             _Unknown("bend", -5.0, 5.0, 1.0),
             _Unknown("growth", -4.0, 4.0, 0.4),
             _Unknown("slack", -20.0, 0.0, 2.0, box.new_ones(2)),

@@ -203,8 +203,8 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
             disagrees = beside & ((train_labels - train_prior_dist.mean).square() > 25 * total)
         if disagrees.any():
             warnings.warn(
-                f"Run {disagrees.nonzero()[0, -1]} is on or beside a boundary and disagrees with it, which spoils "
-                "predictions. Check the boundary and its units, give the run more noise, or use KnownBoundaryGP.",
+                f"Run {disagrees.nonzero()[0, -1]} is on or beside a boundary and disagrees with it, which can spoil "
+                "predictions. Check the boundary, its units and that the model is trained, or give the run more noise.",
                 stacklevel=2,
             )
         return super().prediction_strategy(train_inputs, train_prior_dist, train_labels, likelihood)

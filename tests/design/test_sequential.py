@@ -95,6 +95,14 @@ def test_a_broken_simulator_is_an_error_and_spends_no_budget(tmp_path):
     assert len(sequential_design(start(), smooth, 2, 2, checkpoint=tmp_path / "runs").train_targets) == 2
 
 
+def test_a_short_trial_that_fails_is_forgotten_and_a_bad_gradient_costs_no_value(tmp_path):
+    with pytest.warns(UserWarning, match="returned None"):
+        sequential_design(start(), lambda x: None, 2, checkpoint=tmp_path / "runs")
+    with pytest.warns(UserWarning, match="Only the value"):
+        model = sequential_design(start(), lambda x: (smooth(x), [1, 2, 3]), 2, checkpoint=tmp_path / "runs")
+    assert len(model.train_targets) == 2
+
+
 def _interrupted(number, calls, x):
     calls.append(x)
     if len(calls) == number:

@@ -114,7 +114,7 @@ def test_auto_considers_only_kernels_that_are_smooth_enough():
     assert KnownBoundaryGP(X, WAVE(X), derivatives=[third]).fit().hyperparameters["kernel"] == "rbf"
 
 
-@pytest.mark.parametrize("kind", ["differenced", "gradient given", "detached"])
+@pytest.mark.parametrize("kind", ["differenced", "gradient given", "detached", "partly detached"])
 def test_numpy_boundaries_give_correct_input_gradients(kind):
     def g(x):
         assert ((x >= 0) & (x <= 1)).all()
@@ -124,11 +124,18 @@ def test_numpy_boundaries_give_correct_input_gradients(kind):
         "differenced": KnownBoundary.from_numpy({0: 0.0}, g),
         "gradient given": KnownBoundary.from_numpy({0: 0.0}, g, gradient=lambda x: WAVE.gradient(x).numpy()),
         "detached": KnownBoundary({0: 0.0}, lambda x: WAVE(x.detach())),
+        "partly detached": KnownBoundary({0: 0.0}, lambda x: (WAVE(x.detach()) + WAVE(x)) / 2),
     }[kind]
     at = torch.cat([NEW, unit_box(2)]).requires_grad_()
     found, expected = (KnownBoundaryGP(X, WAVE(X), given, **FIXED) for given in ([boundary], EDGE))
     close(torch.autograd.grad(found.posterior(at[:, None]).mean.sum(), at)[0], expected.predict_gradient(at).mean, 1e-8)
     close(found.predict(at, (1, 1)).mean, expected.predict(at, (1, 1)).mean, 3e-4)
+
+
+def test_a_single_precision_boundary_is_differenced_with_a_larger_step():
+    boundary = KnownBoundary.from_numpy({0: 0.0}, lambda x: WAVE(x).numpy().astype("float32"))
+    on = boundary.project(NEW)
+    close(KnownBoundaryGP(X, WAVE(X), [boundary], **FIXED).predict(on, (1,)).mean, WAVE(on, (1,)), 2e-4)
 
 
 def test_conditioning_with_gradients_equals_rebuilding():

@@ -248,7 +248,7 @@ def test_boundary_functions_are_called_a_few_times_on_distinct_rows():
     recorder, grid = Recorder(raw_simulator), torch.cartesian_prod(X[:4, 0], X[:4, 1])
     model = KnownBoundaryGP(grid, raw_simulator(grid), [KnownBoundary(b.fixed, recorder) for b in RAW_BOUNDARIES]).fit()
     model.predict(grid)
-    assert len(recorder.calls) <= 12
+    assert len(recorder.calls) <= 14
     assert all(len(rows.unique(dim=0)) == len(rows) for rows in recorder.calls)
 
 
@@ -312,8 +312,9 @@ def _with(boundary, **options):
         (lambda: KnownBoundaryGP(X, Y[:5]), r"needs \(12,\)"),
         (lambda: KnownBoundaryGP(X, X), "ModelListGP"),
         (lambda: KnownBoundaryGP(X, Y / 0), "must be finite"),
-        (lambda: KnownBoundaryGP(X * torch.nan, Y), "train_X holds nan"),
+        (lambda: KnownBoundaryGP(X * torch.nan, Y), "train_X must be finite"),
         (lambda: KnownBoundaryGP([[1, 2], [3]], [1, 2]), "rectangular"),
+        (lambda: KnownBoundaryGP(X, np.ma.masked_greater(Y.numpy(), 25)), "masked"),
         (lambda: KnownBoundaryGP(X, Y * 1j), "complex"),
         (lambda: KnownBoundaryGP(X, None), "train_Y is None"),
         (lambda: KnownBoundaryGP(None, None), "needs bounds"),

@@ -7,7 +7,7 @@ from helpers import close, points, unit_box
 from oracle import Wave
 
 from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP, plotting
-from gpytorch_kb.design import integrated_variance
+from gpytorch_kb.design import integrated_variance, sequential_design
 from gpytorch_kb.diagnostics import validate
 
 NAMES = ["k6", r"cost in $\broken{$", "rate"]
@@ -50,6 +50,16 @@ def test_columns_are_matched_by_name(named, tmp_path):
             integrated_variance(plain, NEW, mc_points=X / 2),
         )
         close(model.condition_on_observations(frame(NEW), WAVE(NEW)).predict(NEW).mean, WAVE(NEW), 1e-6)
+
+
+def test_labelled_rows_are_matched_by_name_too(named):
+    close(named.predict([frame(NEW).iloc[0], frame(NEW).iloc[1]]).mean, named.predict(NEW[:2]).mean)
+    box, lengths = frame(torch.stack([0 * X[0], 1 + X[0]])), frame(X).iloc[0]
+    model = KnownBoundaryGP(frame(X, False), WAVE(X), bounds=[box.min(), box.max()], lengthscale=lengths, outputscale=1)
+    close(model.bounds[1], 1 + X[0])
+    close(model.hyperparameters["lengthscale"], X[0])
+    grown = sequential_design(model, lambda x: (WAVE(x), frame(WAVE.gradient(x)).iloc[0]), 1)
+    close(grown.predict_gradient(grown.train_inputs[0][-1]).mean, WAVE.gradient(grown.train_inputs[0][-1:]), 1e-6)
 
 
 def test_names_stay_text_in_plots(named):

@@ -9,6 +9,7 @@ from helpers import close, points, unit_box
 from oracle import Wave, random_boundaries
 
 from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
+from gpytorch_kb.diagnostics import validate
 from gpytorch_kb.test_functions import Borehole, Toy2D
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -126,3 +127,14 @@ def test_constant_outputs(value, known):
 def test_a_large_data_set_is_screened_and_still_fits_well():
     wave, X = Wave(4), points(450, 4)
     assert rmse(X, wave(X), [wave.boundary({0: 0.0})], wave) < 1e-3
+
+
+def test_a_trivial_boundary_does_not_make_the_fit_overconfident():
+    def cooling(x):
+        return x[:, 2] * torch.exp(-2 * x[:, 0] * x[:, 1])
+
+    starts, fresh = [KnownBoundary({column: 0.0}, cooling) for column in (0, 1)], points(300, 3, 9)
+    models = [
+        KnownBoundaryGP(X, cooling(X), starts, bounds=unit_box(3)).fit() for X in (points(15, 3, s) for s in range(5))
+    ]
+    assert np.median([validate(model, fresh, cooling(fresh)).coverage for model in models]) > 0.8
