@@ -122,7 +122,7 @@ def sweep():
         work = Workload(*case)
         name = f"{case[0]} runs, {work.dim} inputs, {case[2]}, {work.kernel}"
         name += ", gradients" * (work.dY is not None) + ", NumPy" * (len(case) > 5)
-        large = len(work.X) > 2000  # The stock fit would take many minutes, so its model is timed unfitted.
+        large = len(work.X) > 500  # The stock fit would take minutes, so its model is timed unfitted.
         fits = [seconds(lambda w=work: w.__dict__.update(ours=w.fit()), 0.3)]
         fits.append(
             seconds(

@@ -122,7 +122,11 @@ class _DensityTerms(torch.autograd.Function):
         weights, solved_basis = solved[..., :1], solved[..., 1:]
         scaled = torch.cat([to_squares * weights, to_determinant * solved_basis @ uncertainty], -1)
         # The inverse is symmetric, and its transpose has the same memory order as the tiles.
-        to_covariance = torch.cholesky_inverse(root).mT.mul_(to_determinant).sub_(scaled @ solved.mT)
+        to_covariance = torch.cholesky_inverse(root).mT
+        if root.ndim == 2:
+            to_covariance.addmm_(scaled, solved.mT, beta=to_determinant.item(), alpha=-1)
+        else:
+            to_covariance.mul_(to_determinant).sub_(scaled @ solved.mT)
         diagonal = to_covariance.diagonal(dim1=-2, dim2=-1)
         to_noise = diagonal.clone()
         diagonal.mul_(1 + ctx.nugget)

@@ -61,7 +61,7 @@ class GroupAlgebra:
         if len(residuals) == 1:
             return residuals[0]
         takes = self.group.takes
-        weights = cache(lambda side, b, wrt: self.sites[b].weights((x1, x2)[side], wrt))
+        weights = cache(lambda x, b, wrt: self.sites[b].weights(x, wrt))
 
         @cache
         def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
@@ -69,7 +69,9 @@ class GroupAlgebra:
 
             def unexplained(blocks: tuple[int, ...], known: np.ndarray) -> Tensor:
                 root = self._update(blocks, known)[0]
-                left, right = (row_kronecker([weights(side, b, own[b][side]) for b in blocks]) for side in (0, 1))
+                left, right = (
+                    row_kronecker([weights(x, b, own[b][side]) for b in blocks]) for side, x in enumerate((x1, x2))
+                )
                 return inner(left[..., ~known] @ root, right[..., ~known] @ root, diag)
 
             @cache

@@ -38,7 +38,7 @@ class SeriesSites(Sites):
 
     def _powers(self, x: Tensor, count: int) -> Tensor:
         u = self._position(x)
-        return torch.exp(-0.5 * u.square()) * u ** torch.arange(count).to(u)
+        return torch.cat([torch.exp(-0.5 * u.square()), u.expand(*u.shape[:-1], count - 1)], -1).cumprod(-1)
 
     def _features(self, x: Tensor, wrt: Wrt) -> Tensor:
         powers = self._powers(x, len(self.degrees) + len(wrt))
@@ -66,6 +66,11 @@ class SeriesSites(Sites):
         basis, triangle = torch.linalg.qr(multiples / self.norms[:, None])
         return torch.linalg.solve_triangular(triangle, scaled, upper=True, left=False), basis
 
+    @cached_property
+    def _interpolator(self) -> Tensor:
+        basis, triangle = self._span
+        return torch.linalg.solve_triangular(triangle.mT, basis, upper=False, left=False)
+
     def _vanishing(self, x: Tensor, wrt: Wrt) -> Tensor:
         of_multiples, of_features = self._complement
         if wrt:
@@ -74,8 +79,7 @@ class SeriesSites(Sites):
         return gaps.prod(-1, keepdim=True) * (self._powers(x, TERMS) @ of_multiples)
 
     def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
-        basis, triangle = self._span
-        return torch.linalg.solve_triangular(triangle.mT, self._features(x, wrt) @ basis, upper=False, left=False)
+        return self._features(x, wrt) @ self._interpolator
 
     def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
         left = cache(lambda wrt: self._vanishing(x1, wrt))

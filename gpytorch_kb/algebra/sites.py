@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.algebra.factors import Factor, Pin, Stationary
-from gpytorch_kb.algebra.rows import Pair, as_pair, inner, take
+from gpytorch_kb.algebra.rows import Pair, as_pair, inner, take, total
 from gpytorch_kb.boundaries.layout import Block
 from gpytorch_kb.inputs import Wrt
 
@@ -41,15 +41,16 @@ class Sites(ABC):
     def weights(self, x: Tensor, wrt: Wrt) -> Tensor:
         """The `... x n x p` kriging weights of the derivative `wrt` on the sites."""
         weights, hits = self._weights(x, wrt), self._hits(x, wrt)
-        return _settle(weights, hits.any(-1, keepdim=True), hits)
+        return _settle(weights, hits.any(-1, keepdim=True), hits) if hits.any() else weights
 
     def residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
         """The covariance that the sites leave."""
         pair = self._residual(x1, x2, diag)
+        on_site = cache(lambda x, wrt: self._hits(x, wrt).any(-1))
 
         @cache
         def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
-            on1, on2 = as_pair(self._hits(x1, wrt1).any(-1), self._hits(x2, wrt2).any(-1), diag)
+            on1, on2 = as_pair(on_site(x1, wrt1), on_site(x2, wrt2), diag)
             return _settle(pair(wrt1, wrt2), on1 | on2, 0.0) if on1.any() or on2.any() else pair(wrt1, wrt2)
 
         return covariance
@@ -82,7 +83,7 @@ class OneSite(Sites):
 
 
 class AnchoredSites(Sites):
-    """Any sites. Each point is first pinned to its nearest value site, which removes the cancellation there."""
+    """Any sites. Where it matters, points are first pinned to their nearest value site, to avoid cancellation."""
 
     def _at_sites(self, pair: Pair, wrt: Wrt) -> Tensor:
         by_order = {order: pair(wrt, order) for order in set(self.orders)}
@@ -106,19 +107,24 @@ class AnchoredSites(Sites):
         )
 
     def _nearest(self, x: Tensor) -> list[tuple[int, Tensor]]:
-        """Each value site, with a `... x n` mask of the points that are nearest to it."""
+        """Each value site, with a `... x n` mask of the points nearest to it. None if plain subtraction will do."""
         anchors = [s for s, order in enumerate(self.orders) if not order]
-        if not anchors:
+        if not anchors or not isinstance(self.factor, Stationary):
             return []
-        gaps = take(x, self.columns)[..., :, None, :] - take(self.locations, self.columns)[..., None, anchors, :]
-        nearest = gaps.detach().square().sum(-1).argmin(-1)
+        with torch.no_grad():
+            gaps = take(x, self.columns)[..., :, None, :] - take(self.locations, self.columns)[..., None, :, :]
+            squared = total((gaps / take(self.factor.lengthscale, self.columns)[..., None, :]).square())
+            variance = squared.clamp_max(1).prod(-1)  # Roughly.
+            if not ((variance > 0) & (variance < 1e-7)).any():
+                return []
+            nearest = squared[..., anchors].argmin(-1)
         return [(s, nearest == k) for k, s in enumerate(anchors)]
 
-    def _anchored(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+    def _anchored(self, x1: Tensor, x2: Tensor, diag: bool, nearest: list[tuple[int, Tensor]]) -> Pair:
         """The covariance of x2 with what is left at x1 once its nearest value site is known."""
         pairs = [
             (mask, self.factor.pair(x1, x2, self.columns, diag, [Pin(self.columns, self.locations[..., [s], :])]))
-            for s, mask in self._nearest(x1)
+            for s, mask in nearest
         ]
         if not pairs:
             return self.factor.pair(x1, x2, self.columns, diag)
@@ -132,9 +138,13 @@ class AnchoredSites(Sites):
         return covariance
 
     def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
-        left = self._at_sites(self._anchored(x, self.locations, False), wrt)
-        weights = torch.cholesky_solve(left.mT, self.root).mT
-        if nearest := dict(self._nearest(x)):
+        anchors = self._nearest(x)
+        left = self._at_sites(self._anchored(x, self.locations, False, anchors), wrt)
+        if self.root.ndim == 2:  # One solve, in place of one for each t-batch.
+            weights = torch.cholesky_solve(left.flatten(0, -2).T, self.root).T.reshape(left.shape)
+        else:
+            weights = torch.cholesky_solve(left.mT, self.root).mT
+        if nearest := dict(anchors):
             none = torch.zeros_like(next(iter(nearest.values())))
             masks = torch.stack([nearest.get(s, none) for s in range(len(self.orders))], -1)
             direct = self.factor.pair(x, self.locations, self.columns, False)(wrt, ())
@@ -142,7 +152,8 @@ class AnchoredSites(Sites):
         return weights
 
     def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
-        anchored, to_sites = self._anchored(x1, x2, diag), self._anchored(x1, self.locations, False)
+        anchors = self._nearest(x1)
+        anchored, to_sites = self._anchored(x1, x2, diag, anchors), self._anchored(x1, self.locations, False, anchors)
         weights = cache(lambda wrt: self._weights(x2, wrt))
         return lambda wrt1, wrt2: anchored(wrt1, wrt2) - inner(self._at_sites(to_sites, wrt1), weights(wrt2), diag)
 

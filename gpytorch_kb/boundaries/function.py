@@ -114,28 +114,30 @@ class KnownFunction:
             return leaf, self._run(self._callable, leaf, (len(X),))
         return None
 
-    def _difference(self, X: Tensor, wrt: Wrt, column: int, box: Tensor, order: int) -> Tensor:
+    def _fill(self, slopes: Tensor, X: Tensor, wrt: Wrt, columns: Sequence[int], box: Tensor, order: int) -> Tensor:
+        """Replace the entries of the `m x len(columns)` slopes that are not finite by differences."""
+
         def lower(stencil: Tensor) -> Tensor:
             distinct, inverse = _distinct(stencil)
             return self._derivative(distinct, wrt, box, order)[inverse]
 
-        precision = self._precision
-        slopes = difference(lower, X, column, box, order, precision)
+        precision, chosen = self._precision, torch.tensor(columns, device=X.device)
+        filled = slopes.clone()
+        for rows, k in (part.T for part in (~slopes.isfinite()).nonzero().split(20_000)):
+            filled[rows, k] = difference(lower, X[rows], chosen[k], box, order, precision)
         # The step was too small if these very calls showed the function to be in single precision.
-        return slopes if precision == self._precision else self._difference(X, wrt, column, box, order)
+        return filled if precision == self._precision else self._fill(slopes, X, wrt, columns, box, order)
 
-    def _is_traceable(self, X: Tensor, column: int, box: Tensor) -> bool:
-        """Whether autograd sees all of a column's effect. It misses any part that goes through NumPy or SciPy."""
-        if column not in self._traceable:
+    def _is_traceable(self, X: Tensor, columns: Sequence[int], box: Tensor) -> bool:
+        """Whether autograd sees all of the columns' effects. It misses any part that goes through NumPy or SciPy."""
+        if new := sorted(set(columns) - self._traceable.keys()):
             rows = X[:: -(-len(X) // 5)]
-            traced, differenced = (
-                _autograd(self._trace(rows), (), rows)[:, column],
-                self._difference(rows, (), column, box, 1),
-            )
-            round_off = self._precision**0.5 * self._values(rows).abs() / (box[1] - box[0])[column]
-            wrong = (traced - differenced).abs() > 1e-3 * differenced.abs() + round_off
-            self._traceable[column] = 2 * int(wrong.sum()) <= len(rows)  # One row may be on a kink.
-        return self._traceable[column]
+            traced = _autograd(self._trace(rows), (), rows)[:, new]
+            differenced = self._fill(traced * torch.nan, rows, (), new, box, 1)
+            round_off = self._precision**0.5 * self._values(rows).abs()[:, None] / (box[1] - box[0])[new]
+            wrong = ((traced - differenced).abs() > 1e-3 * differenced.abs() + round_off).sum(0)
+            self._traceable.update(zip(new, (2 * wrong <= len(rows)).tolist(), strict=True))  # One may be on a kink.
+        return all(self._traceable[column] for column in columns)
 
     def _slopes(
         self, X: Tensor, wrt: Wrt, columns: Sequence[int], box: Tensor, order: int = 0, trace: Trace | None = None
@@ -145,15 +147,11 @@ class KnownFunction:
             slopes = self._run(self._gradient, X, tuple(X.shape))[:, list(columns)]
         else:
             slopes = _autograd(trace or self._trace(X), wrt, X)[:, list(columns)]
-            if not self._numpy and not all(self._is_traceable(X, column, box) for column in (*wrt, *columns)):
+            if not self._numpy and not self._is_traceable(X, (*wrt, *columns), box):
                 slopes.fill_(torch.nan)
         if math.isfinite(slopes.sum()):
             return slopes
-        order = order or len(wrt) + (self._gradient is None) or 1
-        missing = ~slopes.isfinite()
-        for k in missing.any(0).nonzero().flatten().tolist():
-            slopes[missing[:, k], k] = self._difference(X[missing[:, k]], wrt, columns[k], box, order)
-        return slopes
+        return self._fill(slopes, X, wrt, columns, box, order or len(wrt) + (self._gradient is None) or 1)
 
     def _derivative(self, X: Tensor, wrt: Wrt, box: Tensor, order: int = 0) -> Tensor:
         return self._slopes(X, wrt[:-1], wrt[-1:], box, order)[:, 0] if wrt else self._values(X)

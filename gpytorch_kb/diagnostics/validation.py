@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, cast
 
+import numpy as np
 import torch
 from scipy.linalg import lapack
 from torch import Tensor
@@ -78,8 +79,11 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
         )
     emulator = model.emulator
     runs, observations, valued = emulator.runs, emulator.observations, ~emulator.runs.Y.isnan()
-    full = model.predict(runs.X)
-    process = assimilate(Posterior(emulator.process().prior), observations, emulator.noise_of(torch.nan))
+    emulator.require_trained()
+    process = emulator.process()
+    if emulator.grown:  # Its factor then has the rows in another order.
+        process = assimilate(Posterior(process.prior), observations, emulator.noise_of(torch.nan))
+    process = process.merged()
     if valued.sum() < 2 or not process.layers or len(observations) <= process.layers[0].basis.shape[1]:
         raise ValueError("Leaving one out needs two runs off the boundaries, and more than the trend has coefficients.")
     (layer,), rows = process.layers, observations[observations.beside.argsort(stable=True)]
@@ -89,7 +93,7 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
 
     # A run that gives no row of its own, on a boundary or exactly repeated, is still known without it.
     exact = valued & (runs.variance == 0)
-    _, place = runs.X.unique(dim=0, return_inverse=True)
+    place = torch.from_numpy(np.unique(runs.X.cpu().numpy(), axis=0, return_inverse=True)[1]).to(valued.device)
     repeated = exact & (place[exact].bincount(minlength=len(place))[place] > 1)
     own = ((rows.kind == 0) & (rows.run >= 0)).nonzero()[:, 0]
     own = own[~repeated[rows.run[own]]]
@@ -100,8 +104,11 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
         together = torch.cat([(rows.run == rows.run[row]).nonzero()[:, 0], same_point])
         covariance = torch.linalg.inv(precision[together[:, None], together])[int((together == row).nonzero())]
         shifts[k], variances[k] = covariance @ weights[together], covariance[together == row]
-    mean, variance = full.mean.clone(), full.variance.clone()
+    mean, variance = torch.zeros_like(runs.Y), torch.zeros_like(runs.Y)
+    still_known = valued.index_fill(0, rows.run[own], False)
+    known = model.predict(runs.X[still_known])
+    mean[still_known], variance[still_known] = known.mean, known.variance
     mean[rows.run[own]] = rows.values[own] - shifts
     variance[rows.run[own]] = process.prior.scale * (variances - layer.noise[own]).clamp_min(0)
-    dof = max(full.degrees_of_freedom - 1, 3)
+    dof = max(known.degrees_of_freedom - 1, 3)
     return Report(runs.Y[valued], mean[valued], variance[valued], emulator.run_variances(), dof)

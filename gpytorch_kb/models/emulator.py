@@ -59,6 +59,11 @@ class Emulator:
         return RunLikelihood(away if 2 * len(away) >= len(self.observations) else self.observations, self.knowledge)
 
     @property
+    def grown(self) -> bool:
+        """Whether runs were added after the scales were set."""
+        return len(self.runs.X) != self.knowledge.scales.run_count
+
+    @property
     def orders(self) -> list[Wrt]:
         """Every derivative that the kernel must be able to give."""
         return [*self.observations.wrts, *(boundary.wrt for boundary in self.knowledge.layout.boundaries)]

@@ -146,7 +146,7 @@ class KnownBoundaryGP(HostModel):
         """Estimate whatever was not fixed, and return the model. It is deterministic, and starts afresh each time."""
         if self.emulator.fantasies:
             raise ValueError("A fantasy model cannot be fitted. Fit the model that it came from.")
-        if len(self.emulator.runs.X) != self.emulator.knowledge.scales.run_count:
+        if self.emulator.grown:
             self._adopt(self.emulator.rebuilt(self.emulator.runs, self.emulator.hyper))
         self.emulator.hyper.assign(*estimate(self.emulator.likelihood, self.emulator.hyper, self.emulator.orders))
         return self.eval()

@@ -80,8 +80,6 @@ def predict(process: Posterior, X: Tensor, wrts: list[Wrt], full_cov: bool, proj
         return Prediction(
             X.new_empty(0, len(wrts)), X.new_empty(0, len(wrts)), X.new_empty(0, 0) if full_cov else None, dof
         )
-    # glibc hands freed blocks back to the system, to be faulted in again, until it has once freed a larger one.
-    torch.empty(30_000_000, dtype=torch.uint8)
     X, covariance = X.T.contiguous().T, None  # Torch is far quicker along long columns than along short rows.
     views: Iterable[View]
     if full_cov:

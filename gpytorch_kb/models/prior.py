@@ -99,4 +99,6 @@ def assimilate(process: Posterior, observations: Observations, inferred_noise: T
                     noise + squared.new_zeros(len(part.wrts)).scatter_reduce(0, part.kind, squared, "amax")[part.kind]
                 )
             process = process.condition(view, part.values, noise)
-    return process.merged()
+    # Each layer costs a little on every prediction, and merging copies the whole factor.
+    few_and_large = 1 < len(process.layers) < 5 and len(process.layers[0].root) > 1000
+    return process if few_and_large else process.merged()
