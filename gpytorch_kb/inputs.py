@@ -18,19 +18,21 @@ Wrt = tuple[int, ...]
 """The columns differentiated, sorted: `()` is the value and `(0, 0)` a curvature."""
 
 
-def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
-    """A detached float64 copy of `data`, refused unless it is real and finite."""
+def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False, copy: bool = True) -> Tensor:
+    """`data` as a detached float64 tensor, refused unless it is real and finite. Without `copy`, it may share memory."""
     if isinstance(data, Tensor):
-        tensor = data.detach().clone()
+        tensor = data.detach()
     else:
         try:
             array = np.ma.filled(data.astype(float), np.nan) if np.ma.isMaskedArray(data) else np.asarray(data)
-            tensor = torch.from_numpy(np.array(array, np.complex128 if array.dtype.kind == "c" else float, order="C"))
+            tensor = torch.from_numpy(
+                np.require(array, np.complex128 if array.dtype.kind == "c" else float, ["C", "W"])
+            )
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a rectangular table of numbers, but: {error}") from error
     if tensor.is_complex():
         raise TypeError(f"{name} is complex. Emulate its real and imaginary parts separately.")
-    tensor = tensor.to(torch.float64)
+    tensor = tensor.to(torch.float64, copy=copy)
     if not math.isfinite(tensor.sum()):
         bad = tensor.isinf() if allow_nan else ~tensor.isfinite()
         if bad.any():
@@ -68,10 +70,10 @@ def in_column_order(data: ArrayLike, name: str, names: Names) -> ArrayLike:
 
 
 def as_points(
-    data: ArrayLike, name: str, dim: int | None = None, names: Names = None, allow_nan: bool = False
+    data: ArrayLike, name: str, dim: int | None = None, names: Names = None, allow_nan: bool = False, copy: bool = True
 ) -> Tensor:
     """`data` as an `n x dim` tensor. A data frame's columns are put in the order of `names`."""
-    points = as_tensor(in_column_order(data, name, names), name, allow_nan)
+    points = as_tensor(in_column_order(data, name, names), name, allow_nan, copy)
     shape = tuple(points.shape)
     if points.ndim < 2:
         points = points.reshape(-1, dim if dim and points.numel() in (0, dim) else 1)

@@ -161,7 +161,7 @@ class KnownBoundaryGP(HostModel):
         emulator = self.emulator
         emulator.require_trained()
         knowledge, process = emulator.knowledge, emulator.process()
-        X = as_points(X, "X", knowledge.dim, emulator.names).to(emulator.runs.X)
+        X = as_points(X, "X", knowledge.dim, emulator.names, copy=False).to(emulator.runs.X)
         return predict(process, X, wrts, full_cov, knowledge.projection_count, emulator.degrees_of_freedom())
 
     def predict(self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False) -> Prediction:

@@ -76,22 +76,22 @@ def _blocks(process: Posterior, points: Tensor, wrts: list[Wrt]) -> Iterator[Vie
 @torch.no_grad()
 def predict(process: Posterior, X: Tensor, wrts: list[Wrt], full_cov: bool, projections: int, dof: float) -> Prediction:
     """The derivatives `wrts` at each of the `m x d` points, as `... x m x len(wrts)` moments."""
-    if not len(X):
-        return Prediction(
-            X.new_empty(0, len(wrts)), X.new_empty(0, len(wrts)), X.new_empty(0, 0) if full_cov else None, dof
-        )
-    X, covariance = X.T.contiguous().T, None  # Torch is far quicker along long columns than along short rows.
-    views: Iterable[View]
-    if full_cov:
+    covariance = X.new_empty(0, 0) if full_cov else None
+    views: Iterable[View] = ()
+    if full_cov and len(X):
         require_room(len(X) * len(wrts), X)
         views = [view := process.view([Segment(X, wrt) for wrt in wrts])]
         order = _by_point(torch.arange(len(X) * len(wrts)), len(wrts)).flatten()
         covariance = process.covariance(view)[..., order[:, None], order]
-    else:
+    elif len(X):
         batches = X.split(1 + BATCH_ENTRIES // ((1 + projections) * X.shape[1] * len(wrts)))
-        views = (view for points in batches for view in _blocks(process, points, wrts))
-    moments = [torch.broadcast_tensors(process.mean(view), process.variance(view)) for view in views]
-    mean, variance = (
-        torch.cat([_by_point(part, len(wrts)) for part in parts], -2) for parts in zip(*moments, strict=True)
-    )
+        # Torch is far quicker along long columns than along short rows.
+        views = (view for points in batches for view in _blocks(process, points.T.contiguous().T, wrts))
+    batch = process.coefficients.shape[:-1] if process.layers else ()
+    mean, variance = (X.new_empty(*batch, len(X), len(wrts)) for _ in range(2))
+    done = 0
+    for view in views:
+        rows = slice(done, done := done + len(view.rows[0].points))
+        mean[..., rows, :] = _by_point(process.mean(view), len(wrts))
+        variance[..., rows, :] = _by_point(process.variance(view), len(wrts))
     return Prediction(mean, variance, covariance, dof)

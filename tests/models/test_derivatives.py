@@ -163,6 +163,7 @@ def test_fantasies_equal_rebuilding(gradients):
         )
         close(found.mean[f, b, :, 0], rebuilt.predict(NEW).mean, 1e-7)
         close(found.variance[f, b, :, 0], rebuilt.predict(NEW).variance)
+    close(fantasy.predict(NEW).mean, found.mean[..., 0])
 
 
 def test_gradients_cut_the_boreholes_error_tenfold():
