@@ -19,7 +19,7 @@ Wrt = tuple[int, ...]
 
 
 def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False, copy: bool = True) -> Tensor:
-    """`data` as a detached float64 tensor, refused unless it is real and finite. Without `copy`, it may share memory."""
+    """Real, finite `data` as a detached float64 tensor. Without `copy`, the two may share memory."""
     if isinstance(data, Tensor):
         tensor = data.detach()
     else:

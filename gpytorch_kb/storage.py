@@ -40,8 +40,9 @@ def read(path: str | os.PathLike, kind: str, version: int) -> dict[str, Any]:
             f"{path} is damaged, truncated, or not a {kind} file. Restore it, or check the path."
         ) from error
     if not isinstance(content, dict) or content.get("format") != kind:
-        other = f" It is a {content['format']}." if isinstance(content, dict) and "format" in content else ""
-        raise ValueError(f"{path} is not a {kind} file.{other} Check the path.")
+        is_checkpoint = isinstance(content, dict) and "entries" in content
+        remedy = "It is a checkpoint: repeat the sequential_design call." if is_checkpoint else "Check the path."
+        raise ValueError(f"{path} is not a {kind} file. {remedy}")
     if content["version"] > version:
         raise ValueError(
             f"{path} has format version {content['version']}, newer than this package's {version}. Upgrade gpytorch_kb."

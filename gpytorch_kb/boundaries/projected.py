@@ -40,9 +40,8 @@ class Projector:
             calls = defaultdict(list)
             for j, (fixed, site_wrt, boundary) in enumerate(self.projections):
                 needed = tuple(sorted((*site_wrt, *(column for column in wrt if column not in fixed))))
-                calls[(boundary, without(needed, boundary.wrt)) if by_boundary and boundary else (None, needed)].append(
-                    j
-                )
+                key = (boundary, without(needed, boundary.wrt)) if by_boundary and boundary else (None, needed)
+                calls[key].append(j)
             indices = {key: np.array(members) for key, members in calls.items()}
             self._plans[wrt, by_boundary] = indices, np.concatenate(list(indices.values())).argsort()
         return self._plans[wrt, by_boundary]

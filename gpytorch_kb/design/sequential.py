@@ -26,6 +26,14 @@ HOPELESS = 10
 _STOPPED = (KeyboardInterrupt, BrokenExecutor, CancelledError)
 
 
+def _run_detached(simulator: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """A result that carries an autograd graph could not be sent back from another process."""
+    result = simulator(x)
+    if isinstance(result, tuple | list):
+        return [part.detach() if isinstance(part, Tensor) else part for part in result]
+    return result.detach() if isinstance(result, Tensor) else result
+
+
 class _Campaign:
     def __init__(self, model: KnownBoundaryGP, ledger: Ledger, progress: tqdm) -> None:
         self.start, self.ledger, self.progress = model.emulator, ledger, progress
@@ -75,7 +83,7 @@ class _Campaign:
         futures: dict[Future, dict[str, Any]] = {}
         try:
             for entry in self.ledger.waiting:
-                futures[executor.submit(simulator, entry["x"][None].clone())] = entry
+                futures[executor.submit(_run_detached, simulator, entry["x"][None].clone())] = entry
             for future in as_completed(futures):
                 self.record(futures[future], future.result)
         except _STOPPED:

@@ -126,6 +126,8 @@ class Report:
             "mean relative error": f"{self.relative_error:.3g}",
             "mean standard deviation": f"{self.mean_stddev:.3g}",
         }
+        if self.noise.any():
+            rows["noise added to that"] = f"{self.noise.mean().sqrt():.3g}"
         if (reference := self.mahalanobis_reference) is not None:
             low, high = reference.interval(0.95)
             rows["Mahalanobis distance"] = f"{self.mahalanobis:.4g}  (95% reference range {low:.4g} to {high:.4g})"

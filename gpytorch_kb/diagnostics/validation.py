@@ -85,7 +85,9 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
         process = assimilate(Posterior(process.prior), observations, emulator.noise_of(torch.nan))
     process = process.merged()
     if valued.sum() < 2 or not process.layers or len(observations) <= process.layers[0].basis.shape[1]:
-        raise ValueError("Leaving one out needs two runs off the boundaries, and more than the trend has coefficients.")
+        raise ValueError(
+            "Leaving one out needs two values in train_Y off the boundaries, and more rows than trend coefficients."
+        )
     (layer,), rows = process.layers, observations[observations.beside.argsort(stable=True)]
     precision = projected_precision(layer.root, layer.basis, process.trend_covariance)
     residual = cast(Tensor, layer.residual) - layer.basis @ process.coefficients

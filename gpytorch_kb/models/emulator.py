@@ -13,6 +13,7 @@ from torch import Tensor
 from gpytorch_kb.algebra.posterior import Posterior
 from gpytorch_kb.algebra.rows import Segment, broadcast, join
 from gpytorch_kb.inputs import Names, Wrt
+from gpytorch_kb.models.gradient_check import warn_of_contradictions
 from gpytorch_kb.models.hyperparameters import Hyperparameters
 from gpytorch_kb.models.knowledge import Knowledge
 from gpytorch_kb.models.objective import RunLikelihood, boundary_evidence, log_prior
@@ -125,6 +126,7 @@ class Emulator:
         knowledge = Knowledge.gather(old.layout.given, old.trend, runs, bounds, old.scales.spread)
         rebuilt = Emulator(runs, knowledge, hyper, self.names, self.new_variance)
         rebuilt.observations = observe(runs, knowledge)
+        warn_of_contradictions(runs, knowledge.scales.width, self.names)
         return rebuilt
 
     def with_runs(self, more: Runs, hyper: Hyperparameters) -> Emulator:

@@ -19,3 +19,8 @@ def logged(log, fatal_call, x):
     with log.open("a") as file:
         print(x[0].tolist(), file=file)
     return smooth(x)
+
+
+def traced(x):
+    """Returns a value that still carries its graph."""
+    return smooth(x.requires_grad_())

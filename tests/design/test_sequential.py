@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import Recorder, close, points, unit_box
-from simulators import logged, smooth
+from simulators import logged, smooth, traced
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.design import sequential_design
-from gpytorch_kb.test_functions import Toy2D
+from gpytorch_kb.test_functions import StephensonToy, Toy2D
 
 
 def start():
@@ -41,9 +41,16 @@ def test_a_simulator_with_gradients():
     close(model.predict_gradient(model.train_inputs[0]).mean, problem.gradient(model.train_inputs[0]), 1e-6)
 
 
+def test_an_adjoint_with_the_wrong_sign_is_named():
+    problem = StephensonToy(5)
+    with pytest.warns(UserWarning, match="wrong sign"):
+        empty = KnownBoundaryGP(None, None, bounds=problem.bounds, kernel="rbf")
+        sequential_design(empty, lambda x: (problem(x), -problem.gradient(x)), 8, 8)
+
+
 def test_a_process_pool(serial):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        close(sequential_design(start(), smooth, 6, 3, pool).train_inputs[0], serial.train_inputs[0])
+        close(sequential_design(start(), traced, 6, 3, pool).train_inputs[0], serial.train_inputs[0])
 
 
 def test_a_local_dask_cluster(serial):
