@@ -1,6 +1,6 @@
 """Error per simulator run, beside the peers. Run: python benchmarks/accuracy.py [part of a problem's name]
 
-The first run takes about two hours, nearly all in the peers. Their scores are then kept in benchmarks/.cache.
+The first run takes about an hour and a half, nearly all in the peers. Their scores are then kept in benchmarks/.cache.
 """
 
 import sys
