@@ -20,6 +20,7 @@ from botorch.sampling import ListSampler, SobolQMCNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood, SumMarginalLogLikelihood
+from gpytorch.priors import LogNormalPrior
 from helpers import RAW_BOUNDARIES, RAW_BOUNDS, close, on_raw_boundaries, pair, points, raw_simulator, single_task
 
 from gpytorch_kb import BoundaryAdjustedKernel, KnownBoundaryGP, KnownBoundaryMean, ProductMaternKernel
@@ -27,8 +28,17 @@ from gpytorch_kb.acquisition import best_on_boundaries
 
 X, ON, SPREAD = points(6, RAW_BOUNDS), on_raw_boundaries(), points(32, RAW_BOUNDS, 1)
 Y, GRADIENTS = raw_simulator(X), torch.func.vmap(torch.func.grad(raw_simulator))(X)
+
+
+def with_priors():
+    """Without them, six runs let the variance collapse, and every acquisition would be flat."""
+    base = RBFKernel(ard_num_dims=2, lengthscale_prior=LogNormalPrior(-1.0, 0.5))
+    mean, covar = pair(RAW_BOUNDARIES, ScaleKernel(base, outputscale_prior=LogNormalPrior(0.0, 0.5)))
+    return single_task(6, mean_module=mean, covar_module=covar)
+
+
 KINDS = {
-    "SingleTaskGP": lambda: single_task(6),
+    "SingleTaskGP": with_priors,
     "KnownBoundaryGP": lambda: KnownBoundaryGP(X, Y, RAW_BOUNDARIES, bounds=RAW_BOUNDS),
     "with gradients": lambda: KnownBoundaryGP(X, Y, RAW_BOUNDARIES, bounds=RAW_BOUNDS, train_dY=GRADIENTS),
 }
@@ -94,7 +104,7 @@ def test_acquisitions_optimise_and_are_finite_on_the_boundaries(kind, name):
     assert values.isfinite().all() and torch.autograd.grad(values.sum(), on)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", list(KINDS)[1:])  # GPyTorch itself detaches its fantasies' caches.
 def test_gradients_flow_through_fantasies(kind):
     function = acq.qNegIntegratedPosteriorVariance(fitted(kind), SPREAD)
     at = points(2, RAW_BOUNDS, 5)[None].requires_grad_()
