@@ -60,14 +60,16 @@ class ConditionedKernel:
         warped = warp(locations) if warp and layout.blocks else None
         locations = warped.points if warped else locations
         factor_of = {column: factor for factor in factors for column in factor.columns}
-        sites, first, self._subtracts = {}, 0, False
+        sites, first, self._round_off = {}, 0, 0.0
         for block in layout.blocks:
             own = slice(first, first := first + len(block.sites))
             factor = factor_of[block.columns[0]]
             for site in block.sites:
                 factor.require_smooth(site.wrt)
             sites[block] = _sites(factor, block, locations[..., own, :])
-            self._subtracts |= isinstance(sites[block], AnchoredSites)
+            # Only the RBF's own closed forms keep their relative accuracy everywhere.
+            inexact = 1e-2 if isinstance(sites[block], AnchoredSites) else 0.0 if isinstance(factor, Gaussian) else 1e-8
+            self._round_off = max(self._round_off, inexact)
             if slack is not None and isinstance(factor, Stationary):
                 layer = _sites(with_lengthscale(factor, slack[1]), block, locations[..., own, :])
                 sites[block] = SlackSites(sites[block], layer, slack[0])
@@ -97,11 +99,13 @@ class ConditionedKernel:
         return covariance
 
     def round_off(self, rows: Rows) -> Tensor | float:
-        """What to add to the rows' variances before taking a nugget from them, where sites are subtracted off."""
-        if not self._subtracts:
+        """What to add to the rows' variances before taking a nugget from them, to cover the kernel's own error."""
+        if not self._round_off:
             return 0.0
         lengths = self.factors[0].lengthscale.detach()[0]  # type: ignore[attr-defined]
-        return torch.cat([(1e-2 / lengths[list(wrt)].prod() ** 2).expand(points.shape[-2]) for points, wrt in rows])
+        return torch.cat(
+            [(self._round_off / lengths[list(wrt)].prod() ** 2).expand(points.shape[-2]) for points, wrt in rows]
+        )
 
     def session(self) -> Session:
         return Session(self)

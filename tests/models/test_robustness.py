@@ -14,6 +14,8 @@ from gpytorch_kb.test_functions import Borehole, Toy2D
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
+DELICATE = (60, 127, 175, 202, 450, 913)  # Rows within round-off of a boundary, and tight clusters.
+
 
 def random_design(random, dim, boundaries):
     unit = random.random((random.choice([1, 2, 3, 5, 8, 15, 30]), dim))
@@ -28,7 +30,7 @@ def random_design(random, dim, boundaries):
     return torch.tensor(np.round(unit * 4) / 4 if style == "grid" else unit), style == "grid"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ROBUSTNESS_CASES", 25))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("ROBUSTNESS_CASES", 25))), *DELICATE}))
 def test_a_random_problem_fits_cleanly(seed):
     random = np.random.default_rng(seed)
     dim = int(random.integers(1, 6))
