@@ -106,7 +106,8 @@ class Posterior:
         return View(rows, *self.prior.trend(rows, mean), variance, variance, ())
 
     def finish(self, view: View) -> View:
-        for layer in self.layers[len(view.whitened) :]:
+        """Take a view from `begin` through every layer."""
+        for layer in self.layers:
             view = self.advance(view, self.prior.covariance(view.rows, layer.rows))
         return view
 

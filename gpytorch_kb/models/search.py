@@ -37,7 +37,7 @@ class Found(NamedTuple):
 
 
 class Search:
-    """Everything is relative to the problem's own scales, so the result does not depend on units."""
+    """Everything is relative to the problem's own scales, so units matter only through round-off."""
 
     def __init__(self, likelihood: RunLikelihood, hyper: Hyperparameters) -> None:
         self.knowledge = knowledge = likelihood.knowledge
