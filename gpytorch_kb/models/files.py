@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gpytorch_kb import storage
-from gpytorch_kb.boundaries import KnownBoundary, KnownFunction, resolve_boundaries
+from gpytorch_kb.boundaries import KnownBoundary, KnownFunction, resolve_boundaries, signature
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.models.emulator import Emulator
 from gpytorch_kb.models.hyperparameters import Hyperparameters
@@ -19,16 +19,6 @@ from gpytorch_kb.models.runs import Derivatives, Runs
 KIND, VERSION = "gpytorch_kb model", 1
 
 
-def _signature(function: KnownFunction, points: Tensor, bounds: Tensor) -> dict[str, Tensor]:
-    return {"points": points.clone(), "values": function(points, (), bounds)}
-
-
-def _matches(function: KnownFunction, signature: dict[str, Tensor], bounds: Tensor) -> bool:
-    stored = signature["values"]
-    tolerance = 1e-7 * (stored.max() - stored.min()) + 1e-12 * stored.abs().max()
-    return bool((function(signature["points"], (), bounds) - stored).abs().max() <= tolerance)
-
-
 def save(emulator: Emulator, path: str | os.PathLike) -> None:
     if emulator.fantasies:
         raise ValueError("A fantasy model cannot be saved. Save the model that it came from.")
@@ -36,17 +26,14 @@ def save(emulator: Emulator, path: str | os.PathLike) -> None:
     probes, bounds, trend = knowledge.samples.probes, knowledge.scales.bounds, knowledge.trend
     stored_trend: Any = trend
     if isinstance(trend, KnownFunction):
-        stored_trend = _signature(trend, probes, bounds) if trend.constant is None else trend.constant
+        stored_trend = signature.of_function(trend, probes, bounds) if trend.constant is None else trend.constant
     content = {
         "runs": {"X": runs.X, "Y": runs.Y, "variance": runs.variance, "gradients": runs.gradients},
         "derivatives": [{"X": d.X, "values": d.values, "wrt": d.wrt, "variance": d.variance} for d in runs.derivatives],
         "names": emulator.names,
         "new_variance": emulator.new_variance,
         "scales": knowledge.scales._asdict(),
-        "boundaries": [
-            {"fixed": b.fixed, "wrt": b.wrt, **_signature(b.function, b.project(probes), bounds)}
-            for b in knowledge.layout.given
-        ],
+        "boundaries": signature.of_boundaries(knowledge.layout.given, probes, bounds),
         "trend": stored_trend,
         "hyperparameters": dict(hyper.state_dict()),
         "free": sorted(hyper.free),
@@ -57,28 +44,9 @@ def save(emulator: Emulator, path: str | os.PathLike) -> None:
     storage.write(path, KIND, VERSION, content)
 
 
-def _recognise(given: tuple[KnownBoundary, ...], stored: list[dict[str, Any]], bounds: Tensor) -> list[KnownBoundary]:
-    """The given boundaries, in the stored order."""
-    unused, ordered = list(given), []
-    for record in stored:
-        in_place = [b for b in unused if (b.fixed, b.wrt) == (record["fixed"], record["wrt"])]
-        match = next((b for b in in_place if _matches(b.function, record, bounds)), None)
-        if match is None:
-            place = f"{record['fixed']}" + (f" with wrt={record['wrt']}" if record["wrt"] else "")
-            fault = "the function passed for it gives other values" if in_place else "it was not passed"
-            raise ValueError(
-                f"The model was saved with a boundary at {place}, but {fault}. Pass the same boundaries to load."
-            )
-        unused.remove(match)
-        ordered.append(match)
-    if unused:
-        raise ValueError(f"The model was saved without {unused[0]}. Pass the same boundaries to load.")
-    return ordered
-
-
 def _recognise_trend(given: Any, stored: Any, bounds: Tensor) -> str | KnownFunction:
     if isinstance(stored, dict):
-        if not callable(given) or not _matches(KnownFunction(given, "The trend"), stored, bounds):
+        if not callable(given) or not signature.matches(KnownFunction(given, "The trend"), stored, bounds):
             fault = "the one passed gives other values" if callable(given) else "none was passed"
             raise ValueError(
                 f"The model was saved with a function as its trend, but {fault}. Pass the same one as trend."
@@ -94,7 +62,8 @@ def load(path: str | os.PathLike, boundaries: Iterable[KnownBoundary], trend: An
     runs = Runs(**content["runs"], derivatives=tuple(Derivatives(**record) for record in content["derivatives"]))
     scales, names = Scales(**content["scales"]), content["names"]
     given = resolve_boundaries(boundaries, runs.X.shape[1], names)
-    layout = Layout(_recognise(given, content["boundaries"], scales.bounds))
+    remedy = "Pass the same boundaries to load."
+    layout = Layout(signature.recognise(given, content["boundaries"], scales.bounds, "The model", remedy))
     knowledge = Knowledge.at_scales(layout, _recognise_trend(trend, content["trend"], scales.bounds), scales)
     hyper = Hyperparameters(knowledge, "auto", None, None, None, None, True)
     hyper.load_state_dict(content["hyperparameters"])
