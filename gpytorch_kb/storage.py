@@ -2,25 +2,61 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
+import shutil
 import uuid
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+
+
+def locate(path: str | os.PathLike) -> Path:
+    """The absolute path of a file to be written."""
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+    return target
+
+
+def _plain(value: Any) -> Any:
+    """Loading refuses NumPy's scalars, and subclasses of str such as enums, as code."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, str):
+        return str.__str__(value)
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def _load(path: Path) -> dict[str, Any]:
+    """Empty if the file is damaged, or is not this package's."""
+    data = path.read_bytes()
+    with contextlib.suppress(Exception), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            if member.CRC:  # torch does not verify checksums, and can be set to write zeros for them.
+                archive.read(member)
+        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True, mmap=False)
+        return content if content["format"].startswith("gpytorch_kb") else {}
+    return {}
 
 
 def write(path: str | os.PathLike, kind: str, version: int, content: dict[str, Any]) -> None:
     """Replace the file at `path` in one step, so that a failure leaves the old one whole."""
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+    target = locate(path)
+    if target.exists() and (found := _load(target).get("format", kind)) != kind:
+        raise ValueError(f"{path} is a {found} file, which a {kind} file would destroy. Choose another path.")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            torch.save({"format": kind, "version": version, **content}, file)
+            if target.exists():
+                shutil.copymode(target, partial)
+            torch.save(_plain({"format": kind, "version": version, **content}), file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
@@ -29,20 +65,11 @@ def write(path: str | os.PathLike, kind: str, version: int, content: dict[str, A
 
 
 def read(path: str | os.PathLike, kind: str, version: int) -> dict[str, Any]:
-    data = io.BytesIO(Path(path).expanduser().read_bytes())
-    try:
-        if zipfile.ZipFile(data).testzip():  # torch itself does not verify the checksums.
-            raise zipfile.BadZipFile("A checksum does not match.")
-        data.seek(0)
-        content = torch.load(data, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise ValueError(
-            f"{path} is damaged, truncated, or not a {kind} file. Restore it, or check the path."
-        ) from error
-    if not isinstance(content, dict) or content.get("format") != kind:
-        is_checkpoint = isinstance(content, dict) and "entries" in content
-        remedy = "It is a checkpoint: repeat the sequential_design call." if is_checkpoint else "Check the path."
-        raise ValueError(f"{path} is not a {kind} file. {remedy}")
+    if not (content := _load(Path(path).expanduser())):
+        raise ValueError(f"{path} is damaged, truncated, or not a {kind} file. Restore it, or check the path.")
+    if content["format"] != kind:
+        remedy = "repeat the sequential_design call" if "entries" in content else "open it with load"
+        raise ValueError(f"{path} is not a {kind} file. It is a {content['format']}: {remedy}, or check the path.")
     if content["version"] > version:
         raise ValueError(
             f"{path} has format version {content['version']}, newer than this package's {version}. Upgrade gpytorch_kb."
