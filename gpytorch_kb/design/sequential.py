@@ -6,102 +6,44 @@ import copy
 import os
 import warnings
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, as_completed
-from functools import partial
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from gpytorch_kb.design.ledger import Ledger
+from gpytorch_kb.design.ledger import Entry, Ledger
 from gpytorch_kb.design.optimal import v_optimal
-from gpytorch_kb.inputs import ArrayLike, as_count, as_points, as_tensor, as_values
+from gpytorch_kb.design.runner import Runner
+from gpytorch_kb.inputs import ArrayLike, as_count, as_points
 from gpytorch_kb.models.gp import KnownBoundaryGP
 from gpytorch_kb.models.observations import observe
 from gpytorch_kb.models.runs import Runs
 
-HOPELESS = 10
-"""If this many runs fail before any succeeds, the simulator is taken to be broken."""
-_STOPPED = (KeyboardInterrupt, BrokenExecutor, CancelledError)
 
+class _Start:
+    """The starting model. Nothing else in the loop knows a model's internals."""
 
-def _run_detached(simulator: Callable[[Tensor], Any], x: Tensor) -> Any:
-    """A result that carries an autograd graph could not be sent back from another process."""
-    result = simulator(x)
-    if isinstance(result, tuple | list):
-        return [part.detach() if isinstance(part, Tensor) else part for part in result]
-    return result.detach() if isinstance(result, Tensor) else result
+    def __init__(self, model: KnownBoundaryGP) -> None:
+        self.emulator, runs = model.emulator, model.emulator.runs
+        self.probes = self.emulator.knowledge.samples.probes
+        slopes = torch.cat([runs.gradients.flatten(), *(extra.values for extra in runs.derivatives)])
+        self.numbers = {"X": runs.X, "Y": runs.Y.nan_to_num(0.0), "slopes": slopes, "bounds": model.bounds}
 
+    def _runs(self, entries: list[Entry]) -> Runs:
+        X, Y, gradients = (self.probes.new_tensor([e[key] for e in entries]) for key in ("x", "value", "gradient"))
+        return Runs(X, Y, torch.full_like(Y, self.emulator.new_variance), gradients)
 
-class _Campaign:
-    def __init__(self, model: KnownBoundaryGP, ledger: Ledger, progress: tqdm) -> None:
-        self.start, self.ledger, self.progress = model.emulator, ledger, progress
+    def check(self, entry: Entry) -> None:
+        """A run may lie on a boundary and disagree with it."""
+        observe(self._runs([entry]), self.emulator.knowledge)
 
-    def _runs(self, entries: list[dict[str, Any]]) -> Runs:
-        X, Y, gradients = (torch.stack([entry[key] for entry in entries]) for key in ("x", "value", "gradient"))
-        return Runs(X, Y, torch.full_like(Y, self.start.new_variance), gradients).to(self.start.runs.X.device)
-
-    def refit(self) -> KnownBoundaryGP:
-        finished = self.ledger.having("value")
-        runs = self.start.runs.plus(self._runs(finished)) if finished else self.start.runs
-        return KnownBoundaryGP._from_emulator(
-            self.start.rebuilt(runs, copy.deepcopy(self.start.hyper), keep_bounds=True)
-        ).fit()
-
-    def _read(self, x: Tensor, result: Any) -> dict[str, Any]:
-        value, slopes = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-        if value is None or (value := as_tensor(value, "Its value").cpu()).numel() != 1:
-            raise ValueError(f"It returned {result!r}, but must return one value, or a value and a gradient.")
-        found: dict[str, Any] = {"value": value.reshape(()), "gradient": x * torch.nan}
-        if slopes is not None:
-            try:
-                gradient = as_points(slopes, "Its gradient", len(x), self.start.names, allow_nan=True)
-                found["gradient"] = as_values(gradient.flatten(), "Its gradient", len(x), True, "inputs").cpu()
-            except (TypeError, ValueError) as error:
-                found["unusable gradient"] = str(error)
-        observe(self._runs([{"x": x, **found}]), self.start.knowledge)  # It may lie on a boundary and disagree.
-        return found
-
-    def record(self, entry: dict[str, Any], result: Callable[[], Any]) -> None:
-        try:
-            entry.update(self._read(entry["x"], result()))
-        except _STOPPED:
-            raise
-        except Exception as error:
-            entry["failure"] = f"{type(error).__name__}: {error}"
-        self.ledger.save()
-        self.progress.update()
-        if "failure" in entry:
-            self.progress.set_postfix(failed=len(self.ledger.having("failure")))
-
-    def run_waiting(self, simulator: Callable[[Tensor], Any], executor: Executor | None) -> None:
-        if executor is None:
-            for entry in self.ledger.waiting:
-                self.record(entry, partial(simulator, entry["x"][None].clone()))
-            return
-        futures: dict[Future, dict[str, Any]] = {}
-        try:
-            for entry in self.ledger.waiting:
-                futures[executor.submit(_run_detached, simulator, entry["x"][None].clone())] = entry
-            for future in as_completed(futures):
-                self.record(futures[future], future.result)
-        except _STOPPED:
-            # Runs under way are paid for, so wait for them. A second Ctrl-C gives them up.
-            under_way = [future for future, entry in futures.items() if len(entry) == 1 and not future.cancel()]
-            for future in as_completed(under_way):
-                if not isinstance(future.exception(), _STOPPED):
-                    self.record(futures[future], future.result)
-            raise
-
-    def require_hope(self) -> None:
-        failed = self.ledger.having("failure")
-        if len(failed) >= HOPELESS and not self.ledger.having("value"):
-            self.ledger.forget_if_all_failed()
-            raise ValueError(
-                f"All {len(failed)} runs failed, the first with {failed[0]['failure']} The simulator gets a 1 x d "
-                "tensor and must return a value, or a value and a gradient. A process pool must be able to pickle it."
-            )
+    def refit(self, finished: list[Entry]) -> tuple[KnownBoundaryGP, bool]:
+        """The model with these runs too, and whether any of its runs has a gradient."""
+        runs = self.emulator.runs.plus(self._runs(finished)) if finished else self.emulator.runs
+        rebuilt = self.emulator.rebuilt(runs, copy.deepcopy(self.emulator.hyper), keep_bounds=True)
+        return KnownBoundaryGP._from_emulator(rebuilt).fit(), not runs.gradients.isnan().all()
 
 
 def sequential_design(
@@ -118,8 +60,8 @@ def sequential_design(
     """Spend `n` simulator runs in V-optimal batches, refitting after each, and return a new, fitted model.
 
     A run that raises or returns NaN counts towards `n`, is named in a warning, and is not proposed
-    again. On Ctrl-C or a broken executor, runs under way are awaited. Then, with a checkpoint, the
-    interruption is raised; without one, the model so far is returned with a warning.
+    again. Whatever stops the loop (Ctrl-C, an error, ten failures in a row), runs under way are awaited.
+    Then, with a checkpoint, the cause is raised; without one, the model so far is returned with a warning.
 
     Args:
         model: The starting point, with or without runs. It is not changed.
@@ -127,7 +69,8 @@ def sequential_design(
         n: The number of further runs.
         batch_size: The runs proposed at a time.
         executor: Any `concurrent.futures` executor, such as a process pool or Dask's `client.get_executor()`.
-        checkpoint: A file that gets each run as it finishes. The same call then resumes from it.
+        checkpoint: A file that gets each run as it finishes. The same call then resumes from it, and retries
+            the runs that were interrupted or that failed in a streak.
         mc_points: As for `v_optimal`.
         seed: Seeds the designs.
 
@@ -145,33 +88,28 @@ def sequential_design(
     n, batch_size = as_count(n, "n", least=0), as_count(batch_size, "batch_size")
     if mc_points is not None:
         mc_points = as_points(mc_points, "mc_points", model.bounds.shape[1], model.input_names)
-    ledger = Ledger(model, checkpoint)
-    with tqdm(total=n, initial=len(ledger.entries) - len(ledger.waiting), unit="run") as progress:
-        campaign = _Campaign(model, ledger, progress)
+    start = _Start(model)
+    ledger = Ledger(start.numbers, model.input_names, model.boundaries, start.probes)
+    with (
+        ledger.kept_in(checkpoint),
+        tqdm(total=n, initial=len(ledger.having("value", "failure")), unit="run") as progress,
+    ):
+        runner = Runner(simulator, executor, model.input_names, start.check, ledger, progress)
         try:
-            campaign.run_waiting(simulator, executor)
+            runner.run(ledger.entries[len(ledger.having("value", "failure")) : n])
             while (proposed := len(ledger.entries)) < n:
-                current, failed = campaign.refit(), [entry["x"].tolist() for entry in ledger.having("failure")]
-                gradients = not current.emulator.runs.gradients.isnan().all()
-                count = min(batch_size, n - proposed)
-                ledger.propose(v_optimal(current, count, gradients, mc_points, seed * 100_003 + proposed, failed))
-                campaign.run_waiting(simulator, executor)
-                campaign.require_hope()
-            final = campaign.refit()
-        except _STOPPED as reason:
-            if checkpoint is not None:
-                ledger.save()
+                current, gradients = start.refit(ledger.having("value"))
+                count, failed = min(batch_size, n - proposed), [entry["x"] for entry in ledger.having("failure")]
+                X = v_optimal(current, count, gradients, mc_points, seed * 100_003 + proposed, failed)
+                runner.run(ledger.propose(X))
+        except BaseException as reason:
+            if ledger.secure():
                 raise
             kept = len(ledger.having("value"))
-            warnings.warn(
-                f"Stopped by {type(reason).__name__}. The model has the {kept} runs that finished.", stacklevel=2
-            )
-            final = campaign.refit()
-    for entry in ledger.having("failure"):
-        warnings.warn(f"The run at {entry['x'].tolist()} failed, and was left out. {entry['failure']}", stacklevel=2)
-    for entry in ledger.having("unusable gradient"):
-        warnings.warn(
-            f"Only the value of the run at {entry['x'].tolist()} was used. {entry['unusable gradient']}", stacklevel=2
-        )
-    ledger.forget_if_all_failed()
-    return final
+            warnings.warn(f"Stopped by {reason!r}. The model has the {kept} runs that finished.", stacklevel=2)
+        for entry in ledger.having("failure"):
+            warnings.warn(f"The run at {entry['x']} failed, and was left out. {entry['failure']}", stacklevel=2)
+        for entry in ledger.having("unusable gradient"):
+            fault = entry["unusable gradient"]
+            warnings.warn(f"Only the value of the run at {entry['x']} was used. {fault}", stacklevel=2)
+        return start.refit(ledger.having("value"))[0]

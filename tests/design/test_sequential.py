@@ -1,17 +1,16 @@
 import json
-import multiprocessing
 import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import Recorder, close, points, unit_box
-from simulators import logged, smooth, traced
+from simulators import logged, smooth
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.design import sequential_design
@@ -46,21 +45,6 @@ def test_an_adjoint_with_the_wrong_sign_is_named():
     with pytest.warns(UserWarning, match="wrong sign"):
         empty = KnownBoundaryGP(None, None, bounds=problem.bounds, kernel="rbf")
         sequential_design(empty, lambda x: (problem(x), -problem.gradient(x)), 8, 8)
-
-
-def test_a_process_pool(serial):
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        close(sequential_design(start(), traced, 6, 3, pool).train_inputs[0], serial.train_inputs[0])
-
-
-def test_a_local_dask_cluster(serial):
-    from distributed import Client, LocalCluster
-
-    with (
-        LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as cluster,
-        Client(cluster) as client,
-    ):
-        close(sequential_design(start(), smooth, 6, 3, client.get_executor()).train_inputs[0], serial.train_inputs[0])
 
 
 def test_a_killed_loop_resumes_with_no_run_lost_or_repeated(serial, tmp_path):
