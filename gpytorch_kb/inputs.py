@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
+from datetime import date, timedelta
 from numbers import Integral
 from typing import Any
 
@@ -18,18 +20,28 @@ Wrt = tuple[int, ...]
 """The columns differentiated, sorted: `()` is the value and `(0, 0)` a curvature."""
 
 
+def as_array(data: ArrayLike, name: str) -> np.ndarray:
+    """`data` as a writable float64 or complex array, with NaN for whatever is missing."""
+    if hasattr(data, "columns"):  # One by one, or a frame may cast its times to numbers.
+        data = [as_array(column, f"The column {label!r} of {name}") for label, column in _columns(data).items()]
+        return np.ascontiguousarray(np.transpose(data))
+    try:
+        array = np.ma.filled(data.astype(float), np.nan) if np.ma.isMaskedArray(data) else np.asarray(data)
+        if array.dtype == object and "pandas" in sys.modules:
+            array = np.where(sys.modules["pandas"].isna(array), np.nan, array)
+        elif array.dtype.kind in "mM" and np.isnat(array).all():
+            array = np.full(array.shape, np.nan)
+        entries = array.flat if array.dtype.kind in "OmM" else ()
+        if any(isinstance(entry, date | timedelta | np.datetime64 | np.timedelta64) for entry in entries):
+            raise TypeError("dates and durations have no fixed unit. Divide a duration by np.timedelta64(1, 's').")
+        return np.require(array, np.complex128 if array.dtype.kind == "c" else float, ["C", "W"])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a rectangular table of numbers, but: {error}") from error
+
+
 def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False, copy: bool = True) -> Tensor:
     """Real, finite `data` as a detached float64 tensor. Without `copy`, the two may share memory."""
-    if isinstance(data, Tensor):
-        tensor = data.detach()
-    else:
-        try:
-            array = np.ma.filled(data.astype(float), np.nan) if np.ma.isMaskedArray(data) else np.asarray(data)
-            tensor = torch.from_numpy(
-                np.require(array, np.complex128 if array.dtype.kind == "c" else float, ["C", "W"])
-            )
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"{name} must be a rectangular table of numbers, but: {error}") from error
+    tensor = data.detach() if isinstance(data, Tensor) else torch.from_numpy(as_array(data, name))
     if tensor.is_complex():
         raise TypeError(f"{name} is complex. Emulate its real and imaginary parts separately.")
     tensor = tensor.to(torch.float64, copy=copy)
@@ -37,36 +49,50 @@ def as_tensor(data: ArrayLike, name: str, allow_nan: bool = False, copy: bool = 
         bad = tensor.isinf() if allow_nan else ~tensor.isfinite()
         if bad.any():
             place = f" at index {bad.nonzero()[0].tolist()}: correct or drop that row" if tensor.numel() > 1 else ""
-            raise ValueError(f"{name} must be finite and not masked, but holds {tensor[bad][0].item()}{place}.")
+            raise ValueError(
+                f"{name} must be finite, with nothing missing or masked, but holds {tensor[bad][0].item()}{place}."
+            )
     return tensor
 
 
+def _columns(data: ArrayLike) -> dict[str, Any]:
+    """The contents of a data frame, dict, Series or named tuple, by label. Empty for anything else."""
+    data = data._asdict() if hasattr(data, "_asdict") else data
+    labels = list(data.columns if hasattr(data, "columns") else data.keys() if hasattr(data, "keys") else ())
+    columns = {str(label): data[label] for label in labels}
+    if len(columns) < len(labels):
+        raise ValueError(f"The columns {labels} repeat a name. Give each column its own.")
+    return columns
+
+
+def _only_counts(labels: Iterable[Any]) -> bool:
+    """Whether the labels are 0 to n - 1, which pandas gives to data that has none."""
+    return all(str(label) == str(place) for place, label in enumerate(labels))
+
+
 def column_names(data: ArrayLike) -> Names:
-    """The column labels of a data frame as text, or None for unlabelled data."""
-    if not hasattr(data, "columns"):
-        return None
-    names = tuple(str(label) for label in data.columns)
-    if len(set(names)) < len(names):
-        raise ValueError(f"The columns {list(names)} repeat a name. Give each column its own.")
-    return names
+    """The column labels of a data frame, a dict or a list of labelled rows, as text. None for unlabelled data."""
+    if hasattr(data, "columns") or isinstance(data, dict):
+        return tuple(_columns(data))
+    labels = tuple(_columns(data[0])) if isinstance(data, list | tuple) and data else ()
+    return None if _only_counts(labels) else labels
 
 
-def in_column_order(data: ArrayLike, name: str, names: Names) -> ArrayLike:
-    """A data frame, a labelled row, or a list of those, with its columns in the order of `names`."""
-    if names is None:
+def in_column_order(data: ArrayLike, name: str, names: Names, partial: bool = False) -> ArrayLike:
+    """A labelled table or row, or a list of such rows, in the order of `names`. `partial` has NaN for the rest."""
+    if names is None or isinstance(data, Tensor | np.ndarray):
         return data
-    if isinstance(data, list | tuple) and data and hasattr(data[0], "keys"):
-        return [in_column_order(row, name, names) for row in data]
-    labels = column_names(data) or (tuple(map(str, data.keys())) if hasattr(data, "keys") else ())
-    if not hasattr(data, "columns") and not set(labels) & set(names):
-        return data
-    if missing := [label for label in names if label not in labels]:
-        raise ValueError(f"{name} lacks the columns {missing}. It has {list(labels)} and needs {list(names)}.")
-    order = [labels.index(label) for label in names]
-    if hasattr(data, "columns"):
-        return data.iloc[:, order]
-    values = [value for _, value in data.items()]
-    return np.transpose([values[k] for k in order])
+    if len(names) == 1 and hasattr(data, "iloc") and data.ndim == 1 and names[0] not in map(str, data.index):
+        columns = {data.name: data} if isinstance(data.name, str) else {}  # This Series is a column, not a row.
+    else:
+        columns = _columns(data)
+    if not hasattr(data, "columns") and _only_counts(columns) and not columns.keys() >= set(names):
+        is_table = isinstance(data, list | tuple) and data and _columns(data[0])
+        return [in_column_order(row, name, names, partial) for row in data] if is_table else data
+    if (missing := [label for label in names if label not in columns]) and not (partial and set(columns) < set(names)):
+        raise ValueError(f"{name} lacks the columns {missing}. It has {list(columns)} and needs {list(names)}.")
+    ordered = [as_array(columns.get(label, np.nan), f"The column {label!r} of {name}") for label in names]
+    return np.stack(np.broadcast_arrays(*ordered), -1)
 
 
 def as_points(
@@ -107,17 +133,34 @@ def as_variances(data: ArrayLike, name: str, count: int, unit: str = "rows of in
     return variances
 
 
-def as_bounds(data: ArrayLike, dim: int | None = None, names: Names = None) -> Tensor:
-    """`data` as a `2 x dim` box with room in every column."""
-    bounds = as_tensor(in_column_order(data, "bounds", names), "bounds")
+def as_bounds(data: ArrayLike, dim: int | None = None, names: Names = None, points: Tensor | None = None) -> Tensor:
+    """`data` as a `2 x dim` box with room in every column. The runs' `points` show which way round a 2 x 2 is."""
+    if isinstance(data, tuple) and not _columns(data).keys() & set(names or ()):
+        data = list(data)  # Any fields name the rows, such as lower and upper.
+    bounds = as_tensor(in_column_order(data, "bounds", names or column_names(data)), "bounds")
     bounds = bounds[:, None] if bounds.shape == (2,) else bounds
+    remedy = "Give the lower row, then the upper row. For (min, max) pairs, pass torch.tensor(pairs, dtype=float).T."
     if bounds.ndim != 2 or len(bounds) != 2 or (dim is not None and bounds.shape[1] != dim):
-        raise ValueError(
-            f"bounds has shape {tuple(bounds.shape)}, but needs (2, {dim or 'd'}): the lower row, then the upper row."
-        )
+        raise ValueError(f"bounds has shape {tuple(bounds.shape)}, but needs (2, {dim or 'd'}). {remedy}")
     if (bounds[0] >= bounds[1]).any():
-        raise ValueError(f"bounds is {bounds.tolist()}. Each lower bound (first row) must be below its upper bound.")
+        raise ValueError(f"bounds is {bounds.tolist()}. Each lower bound must be below its upper bound. {remedy}")
+    if bounds.shape == (2, 2) and (bounds[:, 0] < bounds[:, 1]).all() and bounds[0, 1] != bounds[1, 0]:
+        as_rows, as_pairs = _overlap(bounds, points), _overlap(bounds.T, points)
+        like_scipy = isinstance(data, list) and type(data[0]) is tuple and as_pairs >= as_rows
+        if like_scipy or (not isinstance(data, Tensor) and as_pairs > max(0.5, 2 * as_rows)):
+            raise ValueError(
+                f"bounds is {bounds.tolist()}, which looks like a (min, max) pair for each input. {remedy} "
+                "A tensor is always read as rows."
+            )
     return bounds
+
+
+def _overlap(box: Tensor, points: Tensor | None) -> float:
+    """How well a box matches the one around the points, from 0 to 1."""
+    if points is None or not len(points):
+        return 0.0
+    lower, upper = torch.stack([box, torch.stack(points.aminmax(dim=0)).to(box)], 1)
+    return ((upper.amin(0) - lower.amax(0)).clamp_min(0) / (upper.amax(0) - lower.amin(0))).prod().item()
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
@@ -163,10 +206,14 @@ def column_label(column: int, names: Names) -> str:
 
 
 def require_same_index(inputs: ArrayLike, outputs: ArrayLike, name: str) -> None:
-    """Rows are paired by position. Refuse pandas objects whose labels say that they were shuffled apart."""
-    if hasattr(inputs, "iloc") and hasattr(outputs, "iloc"):
-        first, second = inputs.index, outputs.index
-        if not first.equals(second) and len(first) == len(second) and first.isin(second).all():
-            raise ValueError(
-                f"{name} has the inputs' row labels in another order. Align them: outputs.loc[inputs.index]."
-            )
+    """Rows are paired by position. Refuse pandas objects whose labels say that they do not belong together."""
+    if not (hasattr(inputs, "iloc") and hasattr(outputs, "iloc")) or len(inputs) != len(outputs):
+        return
+    first, second = inputs.index, outputs.index
+    shuffled = first.isin(second).all() and second.isin(first).all()
+    if not first.equals(second) and (shuffled or not (_only_counts(first) or _only_counts(second))):
+        pairs = [pair for pair in zip(first, second, strict=True) if str(pair[0]) != str(pair[1])]
+        raise ValueError(
+            f"{name} has {'its rows in another order' if shuffled else 'other rows'}: the labels {pairs[:3]} would be "
+            "paired. Select the same rows, as in y.loc[X.index], or pair them by position with .to_numpy()."
+        )

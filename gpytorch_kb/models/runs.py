@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,8 +20,8 @@ from gpytorch_kb.inputs import (
     as_values,
     as_variances,
     as_wrt,
-    column_index,
     column_names,
+    in_column_order,
     require_same_index,
 )
 
@@ -41,10 +42,13 @@ class Derivatives:
     """
 
     def __init__(self, X: ArrayLike, values: ArrayLike, wrt: Iterable[Column], variance: ArrayLike = None) -> None:
-        require_same_index(X, values, "The derivatives' values")
+        for one, other in itertools.combinations((X, values, variance), 2):
+            require_same_index(one, other, "One of the derivatives' arguments")
         count = as_tensor(values, "The derivatives' values", allow_nan=True).numel()
         self.names = column_names(X)
-        sites = as_tensor(X, "The derivatives' X")
+        if count == 1 and not self.names and isinstance(X, Sized) and len(X) > 1:  # A lone row has labels too.
+            self.names = column_names([X])
+        sites = as_tensor(in_column_order(X, "The derivatives' X", self.names), "The derivatives' X")
         self.X = as_points(sites[None] if sites.ndim == 1 and count == 1 else sites, "The derivatives' X")
         self.values = as_values(values, "The derivatives' values", len(self.X), allow_nan=True)
         self.wrt: tuple = as_columns(wrt, "wrt")
@@ -53,10 +57,8 @@ class Derivatives:
     def resolved(self, dim: int, names: Names, device: torch.device) -> Derivatives:
         """A copy in the model's column order, with `wrt` as indices."""
         resolved = copy.copy(self)
-        X = self.X
-        if names and self.names:
-            X = X[:, [column_index(name, "train_X", None, self.names) for name in names]]
-        resolved.X, resolved.names = as_points(X, "The derivatives' X", dim).to(device), None
+        X = dict(zip(self.names, self.X.cpu().T, strict=True)) if names and self.names else self.X
+        resolved.X, resolved.names = as_points(X, "The derivatives' X", dim, names).to(device), None
         resolved.values, resolved.variance = self.values.to(device), self.variance.to(device)
         resolved.wrt = as_wrt(self.wrt, dim, names)
         return resolved
@@ -93,8 +95,9 @@ class Runs:
         labels: tuple[str, str, str, str] = ("train_X", "train_Y", "train_Yvar", "train_dY"),
     ) -> Runs:
         """Runs from what a user passed. `variance` may be "infer"."""
-        for given, label in zip((Y, variance, gradients), labels[1:], strict=True):
-            require_same_index(X, given, label)
+        given, names = (X, Y, variance, gradients), names or column_names(X)
+        for one, other in itertools.combinations(range(4), 2):
+            require_same_index(given[one], given[other], labels[other])
         X = as_points(X, labels[0], dim, names)
         count, dim = X.shape
         if Y is None and gradients is None and count:
@@ -113,9 +116,9 @@ class Runs:
         if gradients is None:
             gradients = torch.full_like(X, torch.nan)
         else:
-            if names and (given_names := column_names(gradients)) and set(given_names) < set(names):
-                gradients = gradients.rename(columns=str).reindex(columns=names)  # The rest were not observed.
-            gradients = as_points(gradients, labels[3], dim, names, allow_nan=True)
+            gradients = as_tensor(in_column_order(gradients, labels[3], names, partial=True), labels[3], allow_nan=True)
+            gradients = gradients.squeeze(1) if gradients.ndim == 3 else gradients  # Jacobians of one output.
+            gradients = as_points(gradients, labels[3], dim, allow_nan=True)
             if len(gradients) != count:
                 raise ValueError(
                     f"{labels[3]} has shape {tuple(gradients.shape)}, but needs {(count, dim)}, like {labels[0]}. "
