@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from gpytorch_kb.boundaries.differences import difference
-from gpytorch_kb.inputs import Wrt, as_tensor
+from gpytorch_kb.boundaries.differences import Differences
+from gpytorch_kb.inputs import Wrt, as_array, as_tensor
 
 REMEMBERED_ROWS = 50_000
 Trace = tuple[Tensor, Tensor]
@@ -38,14 +40,13 @@ class KnownFunction:
         if gradient is not None and not callable(gradient):
             raise TypeError(f"gradient is {gradient!r}. Give a function from (m, d) rows to (m, d) gradients.")
         self._remembered: dict[bytes, float] = {}
-        self._precision = torch.finfo(torch.float64).eps
-        self._traceable: dict[int, bool] = {}
+        self._surveyed: tuple[Differences, set[int]] | None = None
 
     def __deepcopy__(self, memo: dict) -> KnownFunction:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_remembered": {}, "_traceable": {}}
+        return {**self.__dict__, "_remembered": {}, "_surveyed": None}
 
     def __call__(
         self, X: Tensor, wrt: Wrt, box: Tensor, free: Sequence[int] | None = None, remember: bool = False
@@ -61,9 +62,24 @@ class KnownFunction:
         """
         if self.constant is not None or X.numel() == 0:
             return X.new_full(X.shape[:-1], 0.0 if wrt else self.constant or 0.0)
-        rows = X.reshape(-1, X.shape[-1])
-        free = range(X.shape[-1]) if free is None else free
-        return _Evaluate.apply(rows, self, wrt, box, free, remember).view(X.shape[:-1])
+        if torch.is_inference_mode_enabled() or (torch.is_grad_enabled() and not X.requires_grad):
+            with torch.inference_mode(False), torch.no_grad():
+                return self(X, wrt, box, free, remember)
+        rows, free = X.reshape(-1, X.shape[-1]), list(range(X.shape[-1]) if free is None else free)
+        if torch.is_grad_enabled() or unpack_dual(X).tangent is not None:
+            return _Evaluate.apply(rows, self, wrt, box, free, remember).view(X.shape[:-1])
+        rows, inverse = _distinct(rows.detach()) if rows.shape[0] > 1 else (rows.detach(), slice(None))
+        if wrt:
+            values = self._derivative(rows, wrt, box, free)
+        else:
+            values = self._recall(rows) if remember else self._run(self._callable, rows, rows.shape[:1]).detach()
+        return self._require_finite(values, rows, bool(wrt))[inverse].view(X.shape[:-1])
+
+    def error(self, wrt: Wrt) -> float:
+        """A generous bound on what differencing costs the derivative `wrt`, once that has been taken."""
+        if self._surveyed is None or self._surveyed[1].isdisjoint(wrt) or (self._gradient and len(wrt) == 1):
+            return 0.0
+        return self._surveyed[0].error(wrt)
 
     def _run(self, function: Any, X: Tensor, shape: tuple[int, ...]) -> Tensor:
         try:
@@ -78,7 +94,9 @@ class KnownFunction:
             raise
         if result is None:
             raise TypeError(f"{self.name} returned None. It must return one value per row.")
-        result = result if isinstance(result, Tensor) else torch.from_numpy(np.array(result))
+        if not isinstance(result, Tensor):
+            is_plain = type(result) is np.ndarray and result.dtype.kind == "f"
+            result = torch.from_numpy(np.array(result if is_plain else as_array(result, self.name)))
         if result.is_complex():
             raise TypeError(f"{self.name} returned complex numbers. It must return real ones.")
         if result.shape not in (shape, (*shape, 1)):
@@ -86,8 +104,6 @@ class KnownFunction:
                 f"{self.name} returned shape {tuple(result.shape)} for {len(X)} rows, but must return {shape}. "
                 "Index columns as x[:, j]; for a constant, pass the number itself."
             )
-        if result.is_floating_point():
-            self._precision = max(self._precision, torch.finfo(result.dtype).eps)
         return result.reshape(shape).to(X)
 
     def _values(self, X: Tensor) -> Tensor:
@@ -110,51 +126,59 @@ class KnownFunction:
         if self._numpy:
             return None
         with torch.enable_grad(), contextlib.suppress(RuntimeError):  # Such as a call of .numpy() inside it.
-            leaf = X.detach().requires_grad_()
+            leaf = X.detach().clone().requires_grad_()
             return leaf, self._run(self._callable, leaf, (len(X),))
         return None
 
-    def _fill(self, slopes: Tensor, X: Tensor, wrt: Wrt, columns: Sequence[int], box: Tensor, order: int) -> Tensor:
-        """Replace the entries of the `m x len(columns)` slopes that are not finite by differences."""
+    def _survey(self, X: Tensor, box: Tensor, free: list[int]) -> tuple[Differences, set[int]]:
+        """The differences for this box, and the columns that need them: autograd misses a part done in SciPy."""
+        if (last := self._surveyed) and last[0].box.device == box.device:
+            # A module's box moves with every call, which matters only to the differences of a noisy function.
+            reach = 0 if last[1] and last[0].noise > 1e-13 else last[0].box.diff(dim=0) / 4
+            if ((box - last[0].box).abs() <= reach).all():
+                return last
+
+        def gradients(rows: Tensor) -> Tensor:
+            return self._run(self._gradient, rows, rows.shape)[:, free] @ (box[1] - box[0])[free]
+
+        differences = Differences(self._values if self._gradient is None else gradients, box, free, X[0])
+        probes, untraced = differences.probes, set(free)
+        if not self._numpy and math.isfinite(differences.range):
+            traced = _autograd(self._trace(probes), (), probes)[:, free]
+            columns = torch.tensor(free, device=X.device).repeat(len(probes))
+            found = differences.slopes(self._values, probes.repeat_interleave(len(free), 0), columns, box, 1)
+            gaps = (traced - found.view_as(traced)).abs() - 1e-5 * traced.abs().nan_to_num(0.0, 0.0).amax(0)
+            wrong = (gaps > X.new_tensor([differences.error((j,)) / 2 for j in free])).any(0) & differences.sees_slopes
+            untraced = set(itertools.compress(free, wrong | gaps.isnan().all(0)))
+        self._surveyed = (differences, untraced) if math.isfinite(differences.range) else None  # A fault may pass.
+        return differences, untraced
+
+    def _slopes(
+        self, X: Tensor, wrt: Wrt, columns: list[int], box: Tensor, free: list[int], order: int, trace: Trace | None
+    ) -> Tensor:
+        """The `m x len(columns)` slopes of the derivative `wrt`: exact where possible, else differenced.
+
+        `order` is the number of nested differences in the whole derivative, or 0 if this is the outermost.
+        """
+        if self._gradient is not None and not wrt:
+            slopes = self._run(self._gradient, X, X.shape)[:, columns]
+        else:
+            is_traced = self._survey(X, box, free)[1].isdisjoint((*wrt, *columns))
+            slopes = _autograd((trace or self._trace(X)) if is_traced else None, wrt, X)[:, columns]
+        if math.isfinite(slopes.sum()):
+            return slopes
+        order, chosen = order or len(wrt) + (self._gradient is None) or 1, torch.tensor(columns, device=X.device)
 
         def lower(stencil: Tensor) -> Tensor:
             distinct, inverse = _distinct(stencil)
-            return self._derivative(distinct, wrt, box, order)[inverse]
+            return self._derivative(distinct, wrt, box, free, order)[inverse]
 
-        precision, chosen = self._precision, torch.tensor(columns, device=X.device)
-        filled = slopes.clone()
         for rows, k in (part.T for part in (~slopes.isfinite()).nonzero().split(20_000)):
-            filled[rows, k] = difference(lower, X[rows], chosen[k], box, order, precision)
-        # The step was too small if these very calls showed the function to be in single precision.
-        return filled if precision == self._precision else self._fill(slopes, X, wrt, columns, box, order)
+            slopes[rows, k] = self._survey(X, box, free)[0].slopes(lower, X[rows], chosen[k], box, order)
+        return slopes
 
-    def _is_traceable(self, X: Tensor, columns: Sequence[int], box: Tensor) -> bool:
-        """Whether autograd sees all of the columns' effects. It misses any part that goes through NumPy or SciPy."""
-        if new := sorted(set(columns) - self._traceable.keys()):
-            rows = X[:: -(-len(X) // 5)]
-            traced = _autograd(self._trace(rows), (), rows)[:, new]
-            differenced = self._fill(traced * torch.nan, rows, (), new, box, 1)
-            round_off = self._precision**0.5 * self._values(rows).abs()[:, None] / (box[1] - box[0])[new]
-            wrong = ((traced - differenced).abs() > 1e-3 * differenced.abs() + round_off).sum(0)
-            self._traceable.update(zip(new, (2 * wrong <= len(rows)).tolist(), strict=True))  # One may be on a kink.
-        return all(self._traceable[column] for column in columns)
-
-    def _slopes(
-        self, X: Tensor, wrt: Wrt, columns: Sequence[int], box: Tensor, order: int = 0, trace: Trace | None = None
-    ) -> Tensor:
-        """The `m x len(columns)` slopes of the derivative `wrt`: exact where possible, else differenced."""
-        if self._gradient is not None and not wrt:
-            slopes = self._run(self._gradient, X, tuple(X.shape))[:, list(columns)]
-        else:
-            slopes = _autograd(trace or self._trace(X), wrt, X)[:, list(columns)]
-            if not self._numpy and not self._is_traceable(X, (*wrt, *columns), box):
-                slopes.fill_(torch.nan)
-        if math.isfinite(slopes.sum()):
-            return slopes
-        return self._fill(slopes, X, wrt, columns, box, order or len(wrt) + (self._gradient is None) or 1)
-
-    def _derivative(self, X: Tensor, wrt: Wrt, box: Tensor, order: int = 0) -> Tensor:
-        return self._slopes(X, wrt[:-1], wrt[-1:], box, order)[:, 0] if wrt else self._values(X)
+    def _derivative(self, X: Tensor, wrt: Wrt, box: Tensor, free: list[int], order: int = 0) -> Tensor:
+        return self._slopes(X, wrt[:-1], [wrt[-1]], box, free, order, None)[:, 0] if wrt else self._values(X)
 
     def _require_finite(self, values: Tensor, X: Tensor, differentiated: bool) -> Tensor:
         if not math.isfinite(values.sum()):
@@ -184,17 +208,16 @@ class _Evaluate(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, X: Tensor, function: KnownFunction, wrt: Wrt, box: Tensor, free: Sequence[int], remember: bool
+        ctx: Any, X: Tensor, function: KnownFunction, wrt: Wrt, box: Tensor, free: list[int], remember: bool
     ) -> Tensor:
         ctx.save_for_backward(X)
-        rows, inverse = _distinct(X.detach())
-        trace = function._trace(rows) if ctx.needs_input_grad[0] and not (wrt or remember) else None
-        ctx.request = function, wrt, box, list(free), rows, inverse, trace
-        if trace is not None:
-            values = trace[1].detach().clone()
-        else:
-            values = function._recall(rows) if remember and not wrt else function._derivative(rows, wrt, box)
-        return function._require_finite(values, rows, bool(wrt))[inverse]
+        may_trace = not (wrt or remember or function._numpy)
+        rows, inverse = _distinct(X.detach()) if may_trace else (X.detach(), None)
+        trace = function._trace(rows) if may_trace else None
+        ctx.request = function, wrt, box, free, rows, inverse, trace
+        if trace is None:
+            return function(X.detach(), wrt, box, free, remember).clone()
+        return function._require_finite(trace[1].detach().clone(), rows, False)[inverse]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -209,7 +232,7 @@ class _Evaluate(torch.autograd.Function):
             if trace is None:  # GPyTorch also sends the training rows, and discards the result.
                 used = upstream.nonzero()
                 rows, inverse = _distinct(X[used[:, 0]])
-            found = function._slopes(rows, wrt, free, box, trace=trace)
+            found = function._slopes(rows, wrt, free, box, free, 0, trace)
             slopes[used, free] = function._require_finite(found, rows, True)[inverse]
         return upstream[:, None] * slopes, None, None, None, None, None
 
