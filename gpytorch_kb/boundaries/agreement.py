@@ -35,7 +35,7 @@ def require_agreement(boundaries: Sequence[KnownBoundary], X: Tensor, box: Tenso
             f"{first} and {second} disagree where they meet: at {points[row].tolist()} they give {one[row]:.9g} and "
             f"{other[row]:.9g}{f' for the derivative wrt={wrt}' if wrt else ''}. Correct one of them, or drop it."
         )
-        if gap > GROSS_DISAGREEMENT * scale:
+        if gap > GROSS_DISAGREEMENT * scale + sum(b.function.error(without(wrt, b.wrt)) for b in (first, second)):
             raise ValueError(message)
         if gap > 1e-5 * scale and not wrt:  # Differenced derivatives are not that precise.
             warnings.warn(f"{message} Until then the emulator is exact only to that gap.", stacklevel=2)

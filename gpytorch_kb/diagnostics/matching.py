@@ -8,7 +8,7 @@ import torch
 from botorch.models import ModelListGP
 from torch import Tensor
 
-from gpytorch_kb.inputs import ArrayLike, as_values, as_variances
+from gpytorch_kb.inputs import ArrayLike, as_values, as_variances, require_same_index
 from gpytorch_kb.models.adapters import describe, predict_any
 
 
@@ -39,6 +39,8 @@ def implausibility(
         tensor([0., 4.], dtype=torch.float64)
     """
     models = list(model.models) if isinstance(model, ModelListGP) else [model]
+    require_same_index(observed, observation_variance, "observation_variance")
+    require_same_index(observed, discrepancy_variance, "discrepancy_variance")
     targets = as_values(observed, "observed", len(models), unit="outputs")
     variances = as_variances(observation_variance, "observation_variance", len(models), unit="outputs")
     variances = variances + as_variances(discrepancy_variance, "discrepancy_variance", len(models), unit="outputs")

@@ -45,7 +45,8 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
         >>> validate(model, X[:-1] + 0.2, (X[:-1] + 0.2).sin()).rmse < 0.01
         True
     """
-    require_same_index(X, y, "y")
+    for one, other, name in ((X, y, "y"), (X, variance, "variance"), (y, variance, "variance")):
+        require_same_index(one, other, name)
     X = describe(model).points(X, "X")
     if not len(X):
         raise ValueError("X is empty. Give at least one held-out run, or use leave_one_out.")

@@ -48,9 +48,8 @@ def describe(model: Any, bounds: ArrayLike = None) -> Description:
         )
     if found.X.ndim != 2 or len(getattr(model, "batch_shape", ())):
         raise ValueError("This model has a batch shape, as a fantasy model does. Pass an unbatched one.")
-    return (
-        found if bounds is None else found._replace(bounds=as_bounds(bounds, found.X.shape[1], found.names).to(found.X))
-    )
+    box = found.bounds if bounds is None else as_bounds(bounds, found.X.shape[1], found.names, found.X).to(found.X)
+    return found._replace(bounds=box)
 
 
 @torch.no_grad()

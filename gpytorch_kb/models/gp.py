@@ -106,7 +106,7 @@ class KnownBoundaryGP(HostModel):
         runs = Runs.checked(train_X, train_Y, train_Yvar, train_dY, None, names)
         dim, device = runs.X.shape[1], runs.X.device
         runs = replace(runs, derivatives=tuple(extra.resolved(dim, names, device) for extra in extras))
-        box = None if bounds is None else as_bounds(bounds, dim, names).to(device)
+        box = None if bounds is None else as_bounds(bounds, dim, names, runs.sites).to(device)
         spread = 1.0 if outputscale is None else positive(outputscale, "outputscale", ()).sqrt().item()
         knowledge = Knowledge.gather(resolve_boundaries(boundaries, dim, names), trend, runs, box, spread)
         inferred = isinstance(train_Yvar, str)

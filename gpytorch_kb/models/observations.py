@@ -98,7 +98,7 @@ def _offset_from_known(points: Tensor, values: Tensor, variance: Tensor, wrt: Wr
         known = known_on(boundary, points[on], without(wrt, boundary.wrt), scales.bounds)
         allowed = GROSS_DISAGREEMENT * scales.of_derivative(wrt) + 5 * variance[on].sqrt()
         if wrt:  # Slopes can be far above their typical size, and may have been differenced.
-            allowed = allowed + GROSS_DISAGREEMENT * known.abs()
+            allowed = allowed + GROSS_DISAGREEMENT * known.abs() + boundary.function.error(without(wrt, boundary.wrt))
         for row in ((values[on] - known).abs() > allowed).nonzero()[:1, 0]:
             raise ValueError(
                 f"The run at {points[on[row]].tolist()} lies on {boundary} and disagrees with it: the "
