@@ -11,7 +11,7 @@ from gpytorch_kb.test_functions import Toy2D
 
 
 def toy(X):
-    return Toy2D()._evaluate_true(torch.as_tensor(X)).numpy()
+    return Toy2D().simulate(torch.as_tensor(X)).numpy()
 
 
 def cone(X):

@@ -5,25 +5,25 @@ from types import ModuleType
 
 from gpytorch_kb import acquisition, design, diagnostics, test_functions
 from gpytorch_kb.boundaries import KnownBoundary
-from gpytorch_kb.models import paths as _paths  # noqa: F401 (registers with BoTorch's pathwise sampling)
-from gpytorch_kb.models.gp import KnownBoundaryGP
-from gpytorch_kb.models.prediction import Prediction
-from gpytorch_kb.models.runs import Derivatives
-from gpytorch_kb.modules import pathwise as _pathwise  # noqa: F401 (likewise)
-from gpytorch_kb.modules.derivatives import (
+from gpytorch_kb.data.runs import Derivatives
+from gpytorch_kb.hosts import pathwise as _pathwise  # noqa: F401 (registers with BoTorch's pathwise sampling)
+from gpytorch_kb.hosts.derivatives import (
     BoundaryAdjustedKernelGrad,
     DerivativeKernel,
     DerivativeMean,
     KnownBoundaryMeanGrad,
     derivative_rows,
 )
-from gpytorch_kb.modules.kernel import BoundaryAdjustedKernel
-from gpytorch_kb.modules.link import Units
-from gpytorch_kb.modules.matern import ProductMaternKernel
-from gpytorch_kb.modules.mean import KnownBoundaryMean
-from gpytorch_kb.modules.training import BoundaryEvidence, NoiseFreeLikelihood
+from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel
+from gpytorch_kb.hosts.mean import KnownBoundaryMean
+from gpytorch_kb.hosts.stationary import ProductMaternKernel
+from gpytorch_kb.hosts.training import BoundaryEvidence, NoiseFreeLikelihood
+from gpytorch_kb.hosts.units import Units
+from gpytorch_kb.hosts.warped import WarpedKernel
+from gpytorch_kb.model import KnownBoundaryGP
+from gpytorch_kb.processes.prediction import Prediction
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BoundaryAdjustedKernel",
     "BoundaryAdjustedKernelGrad",
@@ -39,6 +39,7 @@ __all__ = [
     "Prediction",
     "ProductMaternKernel",
     "Units",
+    "WarpedKernel",
     "acquisition",
     "derivative_rows",
     "design",

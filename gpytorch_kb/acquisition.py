@@ -1,7 +1,5 @@
 """For BoTorch loops: the V-optimality acquisition function, and the best point already known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -13,25 +11,27 @@ from botorch.models.model import Model
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
 
+from gpytorch_kb.adapters import describe
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.projected import known_on
 from gpytorch_kb.design.criterion import IntegratedVariance, integration_points
 from gpytorch_kb.design.space import refine, sobol_points
+from gpytorch_kb.hosts.units import Units
 from gpytorch_kb.inputs import ArrayLike, as_bounds
-from gpytorch_kb.models.adapters import describe, variance_process
+from gpytorch_kb.optimize import outside_inference_mode
 
 __all__ = ["best_on_boundaries", "qIntegratedVarianceReduction"]
 
 
 class qIntegratedVarianceReduction(AcquisitionFunction):
-    """How much `q` further runs, with any pending ones, would lower the mean posterior variance.
+    """The share of the mean posterior variance that `q` further runs, with any pending ones, would remove.
 
-    It maps `b x q x d` candidates to `b` reductions, in the output's units squared, by a low-rank
-    update of the model as it was at construction.
+    It maps `b x q x d` candidates to `b` shares, by a low-rank update of the model as it was at construction.
+    They do not depend on the output's units: multiply by `mean_variance` for the fall itself.
 
     Args:
         model: A `KnownBoundaryGP`, or a `SingleTaskGP` with or without our modules.
-        mc_points: `M x d` raw points that stand for the region or the input distribution.
+        mc_points: `M x d` points that stand for the region or the input distribution, in the candidates' units.
         X_pending: `m x d` runs under way.
         gradients: Whether each run also returns its gradient.
 
@@ -42,19 +42,24 @@ class qIntegratedVarianceReduction(AcquisitionFunction):
         torch.Size([5])
     """
 
+    @outside_inference_mode
     def __init__(
         self, model: Model, mc_points: Tensor, X_pending: Tensor | None = None, gradients: bool = False
     ) -> None:
         super().__init__(model)
-        self.mc_points = integration_points(model, mc_points, 1024, seed=0)
-        self._criterion = IntegratedVariance(model, variance_process(model), self.mc_points, gradients)
+        description = describe(model)
+        self.mc_points = integration_points(description, mc_points, 1024, seed=0)
+        self._to_raw = getattr(description.source, "units", Units()).to_raw
+        process, region = description.source.process(), self._to_raw(self.mc_points)
+        self._criterion = IntegratedVariance(description, process, region, gradients)
+        self.mean_variance = self._criterion.now
         self.set_X_pending(X_pending)
 
     @concatenate_pending_points
     @t_batch_mode_transform()  # type: ignore[arg-type]
     def forward(self, X: Tensor) -> Tensor:
-        blocks = X.double().flatten(0, -3).split(max(1, 2**18 // (X.shape[-2] * len(self.mc_points))))
-        return (self._criterion.now - torch.cat([self._criterion(block) for block in blocks])).view(X.shape[:-2])
+        blocks = self._to_raw(X.double()).flatten(0, -3).split(max(1, 2**18 // (X.shape[-2] * len(self.mc_points))))
+        return (1 - torch.cat([self._criterion(block) for block in blocks])).view(X.shape[:-2])
 
 
 @acqf_input_constructor(qIntegratedVarianceReduction)
@@ -71,6 +76,7 @@ def _construct_inputs(
     return {"model": model, "mc_points": mc_points, "X_pending": X_pending, "gradients": gradients}
 
 
+@outside_inference_mode
 def best_on_boundaries(
     model: Model | Iterable[KnownBoundary], bounds: ArrayLike = None, maximize: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -85,7 +91,7 @@ def best_on_boundaries(
         maximize: False finds the lowest point.
 
     Returns:
-        The `1 x d` point and its value.
+        The `1 x d` point and its value, in the simulator's units.
 
     Example:
         >>> edge = KnownBoundary({0: 0.0}, lambda x: 1 - (x[:, 1] - 0.25) ** 2)
@@ -94,7 +100,7 @@ def best_on_boundaries(
         (0.25, 1.0)
     """
     if isinstance(model, torch.nn.Module):
-        _, box, boundaries, _ = describe(model, bounds)
+        _, box, boundaries, *_ = describe(model, bounds)
     elif bounds is None:
         raise ValueError("With boundaries in place of a model, give the (2, d) bounds to search.")
     else:

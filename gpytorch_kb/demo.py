@@ -1,7 +1,5 @@
 """Emulate the Arabidopsis model from 60 runs. Run: python -m gpytorch_kb.demo"""
 
-from __future__ import annotations
-
 import torch
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP

@@ -1,7 +1,5 @@
 """Turn what users pass (tensors, arrays, lists, data frames) into checked float64 tensors."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterable, Sequence

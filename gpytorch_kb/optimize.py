@@ -1,17 +1,31 @@
-"""SciPy's L-BFGS-B on a torch function."""
-
-from __future__ import annotations
+"""SciPy's L-BFGS-B on a torch function, and the autograd that it needs."""
 
 import contextlib
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import scipy.optimize
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def outside_inference_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Tensors made in inference mode can never meet autograd, but ours are cached, and our searches use gradients."""
+
+    @wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return wrapped
 
 
 @cache

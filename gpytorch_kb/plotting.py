@@ -3,8 +3,6 @@
 matplotlib comes with the `plot` extra.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +12,10 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from gpytorch_kb.adapters import Description, describe
 from gpytorch_kb.diagnostics import Report
 from gpytorch_kb.inputs import ArrayLike, Column, as_columns, as_points, as_values, as_wrt, column_index, column_label
-from gpytorch_kb.models.adapters import Description, describe, predict_any
-from gpytorch_kb.models.gp import KnownBoundaryGP
+from gpytorch_kb.model import KnownBoundaryGP
 
 __all__ = ["plot_band", "plot_design", "plot_slice", "plot_validation"]
 
@@ -116,7 +114,7 @@ def plot_slice(
     sides = [_across(found, column, resolution) for column in varied]
     points = through.repeat(resolution**2, 1)
     points[:, varied] = torch.cartesian_prod(*sides).to(points)
-    prediction = predict_any(model, points)
+    prediction = found.predict(points)
     fields: list[tuple[str, Tensor, dict[str, Any]]] = [
         ("Mean", prediction.mean, {"levels": 16, "cmap": "viridis"}),
         ("Standard deviation", prediction.stddev, {"levels": 16, "cmap": "Blues"}),
@@ -162,7 +160,7 @@ def plot_band(
     line = _across(found, varied, 400)
     points = through.repeat(len(line), 1)
     points[:, varied] = line
-    prediction = model.predict(points, wrt) if ours else predict_any(model, points)
+    prediction = model.predict(points, wrt) if ours else found.predict(points)
     (ax,), (lower, upper) = _panels(ax, 1), prediction.interval(0.95)
     ax.fill_between(line, lower.cpu(), upper.cpu(), alpha=0.25, linewidth=0, label="95% interval")
     ax.plot(line, prediction.mean.cpu(), label="Mean")
@@ -170,7 +168,7 @@ def plot_band(
         ax.plot(
             line, as_values(truth(points.clone()), "The truth", len(points)).cpu(), "k--", linewidth=1, label="Truth"
         )
-    if ours and wrt in (seen := model.emulator.observations).wrts:
+    if ours and wrt in (seen := model.state.data.observations).wrts:
         others = [c for c in range(len(through)) if c != varied]
         seen = seen[(seen.kind == seen.wrts.index(wrt)) & (seen.points[:, others] == through[others]).all(1)]
         ax.scatter(seen.points[:, varied].cpu(), seen.values.cpu(), s=22, c="black", zorder=4)

@@ -1,7 +1,5 @@
 """Files of tensors and text, written atomically and read without running code."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import gpytorch
 import torch
 from botorch.models import SingleTaskGP
@@ -17,6 +20,13 @@ def close(actual, expected, atol=1e-10, rtol=0.0):
     torch.testing.assert_close(
         actual, expected.expand_as(actual) if expected.ndim == 0 else expected, atol=atol, rtol=rtol
     )
+
+
+def figures(name):
+    """Results that were computed elsewhere, one case to a line."""
+    return [
+        json.loads(line) for line in (Path(__file__).parent / "data" / f"{name}_figures.jsonl").read_text().splitlines()
+    ]
 
 
 def unit_box(dim):
@@ -101,3 +111,24 @@ class Recorder:
     def __call__(self, X):
         self.calls.append(X.detach().clone())
         return self.function(X)
+
+
+def function_a(x):
+    return torch.sin(4 * x[:, 1]) * torch.exp(-x[:, 0] * x[:, 1]) + x[:, 0] ** 2
+
+
+def function_b(x):
+    return torch.sin(4 * x[:, 0]) + x[:, 0] * torch.cos(3 * x[:, 1])
+
+
+A_EDGE = [KnownBoundary({0: 0.0}, function_a)]
+
+
+def coverage(model, X, truth):
+    lower, upper = model.predict(X).interval(0.95)
+    return ((lower <= truth(X)) & (truth(X) <= upper)).double().mean().item()
+
+
+def error(model, X, truth):
+    """The RMSE over the truth's standard deviation."""
+    return ((model.predict(X).mean - truth(X)).square().mean().sqrt() / truth(X).std()).item()

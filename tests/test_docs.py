@@ -5,8 +5,11 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from helpers import close, error
 
 from gpytorch_kb import demo
+from gpytorch_kb.design import integrated_variance
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.filterwarnings("ignore:Optimization failed", "ignore:A not p.d.", "ignore:Negative variance")
@@ -30,12 +33,43 @@ def test_the_readme():
     assert abs(found["prediction"].mean[1] - 0.6408) < 0.02
 
 
+def _guide(found):
+    assert error(found["model"], torch.as_tensor(found["held_out"]), lambda x: found["simulator"](x)) < 0.02
+    close(found["again"].predict(found["new"]).mean, found["prediction"].mean)
+    close(found["grown"].predict(found["held_out"]).mean, found["simulator"](found["held_out"]), 1e-3)
+
+
+def _design(found):
+    assert len(found["final"].train_targets) == 12 and Path("runs.pt").exists()
+    assert integrated_variance(found["model"], found["more"]) < 0.8 * integrated_variance(found["model"])
+
+
+def _checking(found):
+    assert found["report"].coverage > 0.8 and 0 < len(found["kept"]) < 250 and found["wave"].shape == (4, 2)
+    assert (found["simulator"](found["kept"]) - 1).abs().mean() < 0.4
+
+
+def _modules(found):
+    close(found["stock"].posterior(found["X"] * 1.001).mean[:, 0], found["simulator"].simulate(found["X"] * 1.001), 1.0)
+    close(found["slopes"].posterior(found["rows"]).mean, found["targets"], 0.1)
+
+
+def _botorch(found):
+    assert found["best_value"] > 1.8 and found["proposal"].shape == (1, 2)
+    assert 0.3 < found["reduction"](found["batch"]) < 1
+
+
+def _mathematics(found):
+    close(found["prediction"].mean, [found["mean"]], 1e-12)
+    close(found["prediction"].variance, [found["variance"]], 1e-12)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)], ids=lambda page: page.stem
 )
-def test_a_page_of_the_manual(page, tmp_path, monkeypatch):
+def test_a_page_of_the_manual_does_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "model" in run(page)
+    globals()[f"_{page.stem}"](run(page))
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("tutorials/0*.py")), ids=lambda script: script.stem)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import close, points
+from helpers import close, figures, points
 
 from gpytorch_kb.test_functions import Arabidopsis, Borehole, StephensonExample, StephensonToy, Toy2D, Toy3D
 
@@ -23,10 +23,9 @@ def test_gradients_against_finite_differences(problem):
     close(problem.gradient(x)[0] * width, (ahead - behind) / 2e-5, 1e-6, 1e-5)
 
 
-@pytest.mark.parametrize(("dim", "key", "output"), [(6, "six_input", "log_PLSp"), (38, "thirty_eight_input", "ET")])
-def test_arabidopsis_against_an_independent_integration(reference, dim, key, output):
-    cases = reference("arabidopsis.json")[key]["reference"]
-    close(Arabidopsis(dim)([case["x"] for case in cases]), [case[output] for case in cases], 1e-10)
+@pytest.mark.parametrize(("x", "output"), figures("arabidopsis"))
+def test_arabidopsis_against_an_independent_integration(x, output):
+    close(Arabidopsis(len(x))([x]), [output], 1e-10)
 
 
 def test_published_numbers():

@@ -1,6 +1,4 @@
-"""Check that boundaries agree where they meet: no emulator can be exact on two that do not."""
-
-from __future__ import annotations
+"""Check that boundaries agree with the runs, and with each other: no emulator can be exact on two that do not."""
 
 import itertools
 import warnings
@@ -13,6 +11,11 @@ from gpytorch_kb.boundaries.projected import known_on, without
 
 GROSS_DISAGREEMENT = 1e-2
 """The share of the output's spread above which two statements of one value cannot both be meant."""
+
+
+def disagrees(gap: Tensor, variance: Tensor, typical: Tensor | float = 0.0) -> Tensor:
+    """Whether a run's gap from what a boundary implies is past five standard deviations, and gross for its size."""
+    return gap.abs() > 5 * variance.sqrt() + GROSS_DISAGREEMENT * typical
 
 
 def require_agreement(boundaries: Sequence[KnownBoundary], X: Tensor, box: Tensor, spread: float) -> None:

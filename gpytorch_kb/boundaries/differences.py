@@ -1,7 +1,5 @@
 """Finite differences that suit a function's precision, and stay inside a box, beyond which it may be undefined."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Sequence

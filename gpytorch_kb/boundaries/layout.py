@@ -4,12 +4,10 @@ A *block* is a set of columns that act as one. A *site* is a place in a block's 
 derivative order. A *group* is a set of blocks joined by boundaries; groups do not interact.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -103,19 +101,26 @@ class Layout:
 
     Args:
         boundaries: Boundaries with their columns as indices.
-        apart: Labels for columns. Two columns with different labels never share a block.
+        separate: Whether each column is a block of its own, as it must be if each has its own factor.
     """
 
-    def __init__(self, boundaries: Sequence[KnownBoundary], apart: dict[int, int] | None = None) -> None:
+    def __init__(self, boundaries: Sequence[KnownBoundary], separate: bool = False) -> None:
         self.given = tuple(boundaries)
         self.boundaries = _essential(boundaries)
-        self.groups = _groups(self.boundaries, apart or {})
+        self.groups = _groups(self.boundaries, separate)
         self.blocks = [block for group in self.groups for block in group.blocks]
         levels = {boundary.function.constant for boundary in self.boundaries if not boundary.wrt} or {0.0}
         flat = len(levels) == 1 and all(b.function.constant == 0 for b in self.boundaries if b.wrt)
         self.level: float | None = levels.pop() if flat else None
         """The one number that agrees with every boundary, if there is one. It needs no projections."""
         self.require_within_limit(constant_trend=True)
+
+    def require_covered(self, columns: Collection[int]) -> None:
+        if missing := sorted({column for block in self.blocks for column in block.columns}.difference(columns)):
+            raise ValueError(
+                f"A boundary fixes column {missing[0]}, but the kernel acts on columns {sorted(columns)}. "
+                "Boundaries count columns in the full input, from 0, and may fix only active ones."
+            )
 
     def require_within_limit(self, constant_trend: bool) -> None:
         count = math.prod(1 + len(group.known) for group in self.groups) - 1
@@ -152,7 +157,7 @@ def _essential(boundaries: Sequence[KnownBoundary]) -> list[KnownBoundary]:
     return list(kept.values())
 
 
-def _groups(boundaries: list[KnownBoundary], apart: dict[int, int]) -> list[Group]:
+def _groups(boundaries: list[KnownBoundary], separate: bool) -> list[Group]:
     joined = DisjointSet(sorted({column for boundary in boundaries for column in boundary.fixed}))
     for boundary in boundaries:
         for pair in itertools.pairwise(boundary.fixed):
@@ -163,7 +168,7 @@ def _groups(boundaries: list[KnownBoundary], apart: dict[int, int]) -> list[Grou
         alike = defaultdict(list)  # Columns that tell the boundaries apart in the same way act as one.
         for column in sorted(columns):
             sites = [_site(boundary, [column]) if column in boundary.fixed else None for boundary in members]
-            alike[apart.get(column), *(site and sites.index(site) for site in sites)].append(column)
+            alike[separate and column, *(site and sites.index(site) for site in sites)].append(column)
         blocks = [
             Block(tuple(block), tuple(dict.fromkeys(_site(b, block) for b in members if block[0] in b.fixed)))
             for block in alike.values()
@@ -174,6 +179,3 @@ def _groups(boundaries: list[KnownBoundary], apart: dict[int, int]) -> list[Grou
         ]
         groups.append(Group(blocks, members, takes))
     return groups
-
-
-NO_BOUNDARIES = Layout([])

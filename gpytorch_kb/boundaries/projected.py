@@ -1,7 +1,6 @@
 """Values at the projections of points onto the boundaries. None depends on a hyperparameter."""
 
-from __future__ import annotations
-
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.inputs import Wrt
 
 Function = Callable[[Tensor, Wrt], Tensor]
-"""Maps `... x n x d` points and a derivative to `... x n x k` values."""
+"""Maps `... x n x d` points and a derivative to values."""
 
 
 def without(wrt: Wrt, taken: Wrt) -> Wrt:
@@ -23,64 +22,65 @@ def without(wrt: Wrt, taken: Wrt) -> Wrt:
     return tuple(sorted((Counter(wrt) - Counter(taken)).elements()))
 
 
-class Projector:
-    """Evaluates functions at each point and then at its `J` projections, in as few calls as possible."""
+class BoundarySet:
+    """Evaluates functions at each point and then at its `J` projections, in as few calls as possible.
 
-    def __init__(self, layout: Layout, dim: int) -> None:
-        self.projections = layout.projections
-        places = np.array([[p.fixed.get(column, np.nan) for column in range(dim)] for p in self.projections])
-        self.places = torch.from_numpy(np.nan_to_num(places))
-        self.moved = torch.from_numpy(~np.isnan(places))
+    Finite differences stay within the `2 x d` box `limits`.
+    """
+
+    def __init__(self, layout: Layout, limits: Tensor) -> None:
+        self.layout, self.limits, self.dim = layout, limits, limits.shape[1]
+        sites = [dict(zip(b.columns, site.location, strict=True)) for b in layout.blocks for site in b.sites]
+        self.locations = self._as_points(sites).nan_to_num(0.0)
+        """Every block's sites in turn, as `S x d` points. Other blocks' columns hold 0."""
+        columns = [{site[column] for site in sites if column in site} for column in range(self.dim)]
+        ranked = itertools.zip_longest(*columns, fillvalue=np.nan)
+        self.places = [self._as_points([dict(enumerate(places))]) for places in ranked]
+        """`1 x d` rows that together hold each column's sites, and otherwise NaN."""
         self._plans: dict[tuple[Wrt, bool], Any] = {}
-        self._orders: dict[Wrt, Tensor] = {}
 
-    def _plan(self, wrt: Wrt, by_boundary: bool) -> tuple[dict[tuple[Any, Wrt], np.ndarray], np.ndarray]:
-        """The projections that can share a call, and the permutation that restores their order."""
+    def _as_points(self, places: list[dict[int, float]]) -> Tensor:
+        rows = [[place.get(column, np.nan) for column in range(self.dim)] for place in places]
+        return self.limits.new_tensor(rows).view(-1, self.dim)
+
+    def _plan(self, wrt: Wrt, by_boundary: bool) -> tuple[list[tuple[Any, Wrt, Tensor, Tensor]], np.ndarray]:
+        """Each call (a boundary, a derivative, which columns move and where), and the order of the projections."""
         if (wrt, by_boundary) not in self._plans:
-            calls = defaultdict(list)
-            for j, (fixed, site_wrt, boundary) in enumerate(self.projections):
+            projections, chosen, calls = self.layout.projections, defaultdict[Any, list](list), []
+            for j, (fixed, site_wrt, boundary) in enumerate(projections):
                 needed = tuple(sorted((*site_wrt, *(column for column in wrt if column not in fixed))))
-                key = (boundary, without(needed, boundary.wrt)) if by_boundary and boundary else (None, needed)
-                calls[key].append(j)
-            indices = {key: np.array(members) for key, members in calls.items()}
-            self._plans[wrt, by_boundary] = indices, np.concatenate(list(indices.values())).argsort()
+                chosen[(boundary, without(needed, boundary.wrt)) if by_boundary and boundary else (None, needed)] += [j]
+            for key, members in chosen.items():
+                with torch.inference_mode(False):
+                    places = self._as_points([projections[j].fixed for j in members])
+                    calls.append((*key, ~places.isnan(), places))
+            self._plans[wrt, by_boundary] = calls, np.concatenate(list(chosen.values())).argsort()
         return self._plans[wrt, by_boundary]
 
-    def known(self, X: Tensor, wrt: Wrt, box: Tensor, remember: bool = False) -> Tensor:
-        """The `... x n x (1 + J)` values that the boundaries give at raw points `X`, with 0 for the point itself."""
+    def known(self, X: Tensor, wrt: Wrt, limits: Tensor | None = None, remember: bool = False) -> Tensor:
+        """The `... x n x (1 + J)` values that the boundaries give at points `X`, with 0 for the point itself."""
         calls, order = self._plan(wrt, by_boundary=True)
-        values = [X.new_zeros(1, *X.shape[:-1])]
-        for (boundary, needed), chosen in list(calls.items())[1:]:
-            shape = (len(chosen), *[1] * (X.ndim - 1), -1)
-            points = torch.where(self.moved[chosen].view(shape).to(X.device), self.places[chosen].view(shape).to(X), X)
-            values.append(known_on(boundary, points, needed, box, remember))
+        values, shape = [X.new_zeros(1, *X.shape[:-1])], (-1, *[1] * (X.ndim - 1), self.dim)
+        for boundary, needed, moved, places in calls[1:]:
+            points = torch.where(moved.view(shape), places.view(shape), X)
+            values.append(known_on(boundary, points, needed, self.limits if limits is None else limits, remember))
         return torch.cat(values)[order].movedim(0, -1)
-
-    def orders(self, wrt: Wrt) -> Tensor:
-        """The `(1 + J) x d` order of the derivative that each projection takes in each column."""
-        if wrt not in self._orders:
-            orders = torch.zeros_like(self.places)
-            for (_, needed), chosen in self._plan(wrt, by_boundary=False)[0].items():
-                orders[chosen] = orders.new_tensor([needed.count(column) for column in range(orders.shape[1])])
-            self._orders[wrt] = orders
-        return self._orders[wrt]
 
     def of_one(self, wrt: Wrt) -> Tensor:
         """The `1 + J` values of the function 1: zero wherever a derivative is taken of it."""
-        return (self.orders(wrt).sum(-1) == 0).double()
+        calls, order = self._plan(wrt, by_boundary=False)
+        return torch.cat([self.limits.new_full(moved.shape[:1], not needed) for _, needed, moved, _ in calls])[order]
 
-    def evaluate(self, function: Function, X: Tensor, wrt: Wrt, places: Tensor | None = None) -> Tensor:
-        """The `... x n x (1 + J) x k` values of any function. `places` restates `self.places` in the units of `X`."""
+    def evaluate(self, function: Function, X: Tensor, wrt: Wrt) -> Tensor:
+        """The `... x n x (1 + J) x k` values of a function that gives `... x n x k`."""
         calls, order = self._plan(wrt, by_boundary=False)
         values = []
-        for (_, needed), chosen in calls.items():
-            targets = (self.places if places is None else places)[..., None, chosen, :].to(X)
-            points = torch.where(self.moved[chosen].to(X.device), targets, X[..., None, :])
+        for _, needed, moved, places in calls:
+            points = torch.where(moved, places, X[..., None, :])
             values.append(function(points.flatten(-3, -2), needed).unflatten(-2, points.shape[-3:-1]))
-        return torch.cat(values, -2)[..., order, :]
+        return values[0] if len(values) == 1 else torch.cat(values, -2)[..., order, :]
 
 
 def known_on(boundary: KnownBoundary, X: Tensor, wrt: Wrt, box: Tensor, remember: bool = False) -> Tensor:
     """The derivative `wrt` of a boundary's function, along the boundary, at points on it."""
-    free = [column for column in range(X.shape[-1]) if column not in boundary.fixed]
-    return boundary.function(X, wrt, box, free, remember)
+    return boundary.function(X, wrt, box, sorted({*range(X.shape[-1])} - boundary.fixed.keys()), remember)

@@ -1,7 +1,5 @@
 """Functions cannot be saved. Their values at a few points are, to recognise them by."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

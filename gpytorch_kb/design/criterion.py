@@ -1,27 +1,25 @@
 """The V-optimality criterion: the mean posterior variance after some further runs."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpytorch_kb.algebra.posterior import Posterior
-from gpytorch_kb.algebra.rows import Segment, with_gradients
+from gpytorch_kb.adapters import Description, describe
 from gpytorch_kb.design.space import sobol_points
 from gpytorch_kb.inputs import ArrayLike
-from gpytorch_kb.models.adapters import describe, new_row_noise, variance_process
+from gpytorch_kb.kernels.rows import Segment, with_gradients
+from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.processes.posterior import Posterior, condition
 
 
-def after_runs(model: Any, process: Posterior, X: Tensor, gradients: bool) -> Posterior:
+def after_runs(description: Description, process: Posterior, X: Tensor, gradients: bool) -> Posterior:
     """The process once runs at the `... x q x d` points are in, whatever they return."""
     rows = with_gradients(X) if gradients else [Segment(X)]
-    return process.condition(process.view(rows, mean=False), None, new_row_noise(model, rows))
+    return condition(process, rows, None, description.source.row_noise(rows))
 
 
-def integration_points(model: Any, mc_points: ArrayLike, count: int, seed: int) -> Tensor:
-    description = describe(model)
+def integration_points(description: Description, mc_points: ArrayLike, count: int, seed: int) -> Tensor:
     if mc_points is None:
         return sobol_points(description.bounds, count, seed)
     if not len(points := description.points(mc_points, "mc_points")):
@@ -32,19 +30,19 @@ def integration_points(model: Any, mc_points: ArrayLike, count: int, seed: int) 
 class IntegratedVariance:
     """The criterion as a low-rank update: the integration points meet the existing runs only once."""
 
-    def __init__(self, model: Any, process: Posterior, mc_points: Tensor, gradients: bool) -> None:
-        self.model, self.process, self.gradients = model, process, gradients
+    def __init__(self, description: Description, process: Posterior, mc_points: Tensor, gradients: bool) -> None:
+        self.description, self.process, self.gradients = description, process, gradients
         with torch.no_grad():
-            self.view = process.view([Segment(mc_points)], mean=False)
-            self.now = process.variance(self.view).mean()
+            self.region = process.at([Segment(mc_points)], mean=False)
+            self.now = self.region.variance.mean()
 
     def __call__(self, X: Tensor) -> Tensor:
-        """The `...` mean variances after runs at the `... x q x d` points."""
-        after = after_runs(self.model, self.process, X, self.gradients)
-        cross = after.prior.covariance(after.layers[-1].rows, self.view.rows).mT
-        return after.variance(after.advance(self.view, cross)).mean(-1)
+        """The `...` shares of the mean variance that are left after runs at the `... x q x d` points."""
+        after = after_runs(self.description, self.process, X, self.gradients)
+        return after.updated(self.region).variance.mean(-1) / self.now
 
 
+@outside_inference_mode
 @torch.no_grad()
 def integrated_variance(
     model: Any, X_new: ArrayLike = None, gradients: bool = False, mc_points: ArrayLike = None
@@ -67,7 +65,8 @@ def integrated_variance(
         >>> bool(integrated_variance(model, adjoint_runs, gradients=True) < integrated_variance(model, plain_runs))
         True
     """
-    process, points = variance_process(model), integration_points(model, mc_points, 4096, seed=2**20)
-    if X_new is not None and len(X_new := describe(model).points(X_new, "X_new")):
-        process = after_runs(model, process, X_new, gradients)
-    return torch.cat([process.variance(process.view([Segment(x)], mean=False)) for x in points.split(2048)]).mean()
+    description = describe(model)
+    process, points = description.source.process(), integration_points(description, mc_points, 4096, seed=2**20)
+    if X_new is not None and len(X_new := description.points(X_new, "X_new")):
+        process = after_runs(description, process, X_new, gradients)
+    return torch.cat([process.at([Segment(x)], mean=False).variance for x in points.split(2048)]).mean()

@@ -1,7 +1,5 @@
 """Latin hypercubes, plain and warped away from the boundaries."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -11,10 +9,10 @@ from scipy.spatial.distance import cdist
 from scipy.stats import qmc
 from torch import Tensor
 
-from gpytorch_kb.algebra.rows import Segment
+from gpytorch_kb.adapters import describe
 from gpytorch_kb.design.space import from_unit, sobol_points
 from gpytorch_kb.inputs import ArrayLike, as_bounds, as_count
-from gpytorch_kb.models.adapters import describe, variance_process
+from gpytorch_kb.kernels.rows import Segment
 
 SWAPS = 1500
 
@@ -57,13 +55,13 @@ def warp_design(model: Any, X: ArrayLike) -> Tensor:
     boundaries, averaged over the other columns. Other columns do not move.
     """
     description = describe(model)
-    bounds, X, prior = description.bounds, description.points(X, "X"), variance_process(model).prior
+    bounds, X, prior = description.bounds, description.points(X, "X"), description.source.process().prior
     grid, others = np.linspace(0, 1, 1025), sobol_points(bounds, 32, seed=0)
     unit = ((X - bounds[0]) / (bounds[1] - bounds[0])).cpu().numpy()
     for column in {column for boundary in description.boundaries for column in boundary.fixed}:
         points = others.repeat(len(grid), 1, 1)
         points[..., column] = from_unit(torch.from_numpy(grid), bounds[:, column])[:, None]
-        density = prior.variance([Segment(points.flatten(0, 1))]).view(len(grid), -1).mean(1).cpu().numpy()
+        density = prior.at([Segment(points)], mean=False).prior_variance.mean(1).cpu().numpy()
         cumulative = cumulative_trapezoid(density, grid, initial=0)
         moved = np.interp(unit[:, column] * cumulative[-1], cumulative, grid)
         X[:, column] = from_unit(torch.from_numpy(moved), bounds[:, column])

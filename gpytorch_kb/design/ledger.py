@@ -1,7 +1,5 @@
 """The record of a sequential design: every run proposed, and what came of it."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 import warnings

@@ -1,20 +1,18 @@
 """V-optimal designs: a greedy start, then all points refined together."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpytorch_kb.algebra.posterior import View
-from gpytorch_kb.algebra.rows import Segment
+from gpytorch_kb.adapters import describe
+from gpytorch_kb.data.runs import MAX_ROWS
 from gpytorch_kb.design.criterion import IntegratedVariance, after_runs, integration_points
 from gpytorch_kb.design.space import refine, sobol_points
 from gpytorch_kb.inputs import ArrayLike, as_count
-from gpytorch_kb.models.adapters import describe, new_row_noise, variance_process
-from gpytorch_kb.models.runs import MAX_ROWS
+from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.optimize import outside_inference_mode
 
 VAGUE_TREND = 1e-3
 """Under a flat prior the criterion jumps as the runs come to identify the trend. This precision smooths the jump."""
@@ -23,18 +21,10 @@ VAGUE_TREND = 1e-3
 @torch.no_grad()
 def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Tensor:
     """Add the candidate whose value removes the most variance, one at a time."""
-    process, region = criterion.process, criterion.view
-    view = process.view([Segment(candidates)], mean=False)
-
-    def covariance(other: View) -> Tensor:
-        trend = view.basis @ process.trend_covariance @ other.basis.mT if process.layers else 0.0
-        return process.given_trend(view, other) + trend
-
-    with_region, with_candidates = covariance(region), covariance(view)
-    noise = (
-        new_row_noise(criterion.model, list(view.rows)) / process.prior.scale
-        + 10 * process.nugget * view.prior_variance
-    )
+    process = criterion.process
+    moments = process.at([Segment(candidates)], mean=False)
+    with_region, with_candidates = process.covariance(moments, criterion.region), process.covariance(moments, moments)
+    noise = criterion.description.source.row_noise(moments.rows) + 10 * process.nugget * moments.prior_variance
     chosen: list[int] = []
     for _ in range(count):
         variance = with_candidates.diagonal().clamp_min(0) + noise
@@ -47,6 +37,7 @@ def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Te
     return candidates[chosen]
 
 
+@outside_inference_mode
 def v_optimal(
     model: Any, n: int, gradients: bool = False, mc_points: ArrayLike = None, seed: int = 0, X_pending: ArrayLike = None
 ) -> Tensor:
@@ -74,23 +65,22 @@ def v_optimal(
         raise ValueError(f"These runs would give {rows:,} rows, past the limit of {MAX_ROWS:,}. Plan fewer.")
     if n == 0:
         return bounds.new_empty(0, dim)
-    points = integration_points(model, mc_points, min(max(2048, 16 * n), 8192), 2 * seed)
+    points = integration_points(description, mc_points, min(max(2048, 16 * n), 8192), 2 * seed)
     wanted = max(512, 2 * n)
     if mc_points is not None and len(points) >= 4 * n:  # Start in the region, and stay in the box around it.
         candidates = points[:: max(1, len(points) // wanted)].clamp(*bounds)
         bounds = torch.stack(points.clamp(*bounds).aminmax(dim=0))
     else:
         candidates = sobol_points(bounds, wanted, 2 * seed + 1)
-    process = replace(variance_process(model), trend_precision=VAGUE_TREND)
-    taken = description.X
+    process, taken = description.source.process(), description.X
+    variance = process.prior.at([Segment(candidates)], mean=False).prior_variance.max().item()
+    process = replace(process, trend_precision=VAGUE_TREND / variance)
     if X_pending is not None and len(pending := description.points(X_pending, "X_pending")):
         with torch.no_grad():
-            process, taken = after_runs(model, process, pending, gradients), torch.cat([taken, pending])
-    criterion = IntegratedVariance(model, process, points, gradients)
+            process, taken = after_runs(description, process, pending, gradients), torch.cat([taken, pending])
+    criterion = IntegratedVariance(description, process, points, gradients)
     start = _greedy(criterion, candidates, n)
-    refined = refine(
-        lambda X: n * (criterion(X) / criterion.now).log(), start, bounds, evaluations=120, tolerance=3e-4 * n
-    )
+    refined = refine(lambda X: n * criterion(X).log(), start, bounds, evaluations=120, tolerance=3e-4 * n)
     # Where the variance is down to round-off, nothing keeps a point off a run already made.
     repeats = torch.cdist(refined, torch.cat([taken, refined]), p=1).eq(0).sum(1, keepdim=True) > 1
     return torch.where(repeats, start, refined)

@@ -1,7 +1,5 @@
 """Run the simulator, here or on an executor, and get every result into the ledger."""
 
-from __future__ import annotations
-
 import math
 import signal
 import uuid

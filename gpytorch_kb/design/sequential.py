@@ -1,8 +1,5 @@
 """Propose, run, refit."""
 
-from __future__ import annotations
-
-import copy
 import os
 import warnings
 from collections.abc import Callable
@@ -13,37 +10,39 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from gpytorch_kb.data.observations import observe
+from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.design.ledger import Entry, Ledger
 from gpytorch_kb.design.optimal import v_optimal
 from gpytorch_kb.design.runner import Runner
 from gpytorch_kb.inputs import ArrayLike, as_count, as_points
-from gpytorch_kb.models.gp import KnownBoundaryGP
-from gpytorch_kb.models.observations import observe
-from gpytorch_kb.models.runs import Runs
+from gpytorch_kb.model import KnownBoundaryGP
+from gpytorch_kb.optimize import outside_inference_mode
 
 
 class _Start:
     """The starting model. Nothing else in the loop knows a model's internals."""
 
     def __init__(self, model: KnownBoundaryGP) -> None:
-        self.emulator, runs = model.emulator, model.emulator.runs
-        self.probes = self.emulator.knowledge.samples.probes
+        self.state, self.data, runs = model.state, model.state.data, model.state.data.runs
+        self.probes = self.data.samples.probes
         slopes = torch.cat([runs.gradients.flatten(), *(extra.values for extra in runs.derivatives)])
         self.numbers = {"X": runs.X, "Y": runs.Y.nan_to_num(0.0), "slopes": slopes, "bounds": model.bounds}
 
     def _runs(self, entries: list[Entry]) -> Runs:
         X, Y, gradients = (self.probes.new_tensor([e[key] for e in entries]) for key in ("x", "value", "gradient"))
-        return Runs(X, Y, torch.full_like(Y, self.emulator.new_variance), gradients)
+        return Runs(X, Y, torch.full_like(Y, self.data.new_variance), gradients)
 
     def check(self, entry: Entry) -> None:
         """A run may lie on a boundary and disagree with it."""
-        observe(self._runs([entry]), self.emulator.knowledge)
+        observe(self._runs([entry]), self.data.layout, self.data.scales)
 
+    @outside_inference_mode
     def refit(self, finished: list[Entry]) -> tuple[KnownBoundaryGP, bool]:
         """The model with these runs too, and whether any of its runs has a gradient."""
-        runs = self.emulator.runs.plus(self._runs(finished)) if finished else self.emulator.runs
-        rebuilt = self.emulator.rebuilt(runs, copy.deepcopy(self.emulator.hyper), keep_bounds=True)
-        return KnownBoundaryGP._from_emulator(rebuilt).fit(), not runs.gradients.isnan().all()
+        runs = self.data.runs.plus(self._runs(finished)) if finished else self.data.runs
+        rebuilt = self.state.copy(data=self.data.rescaled(runs, keep_bounds=True))
+        return KnownBoundaryGP.from_state(rebuilt).fit(), not runs.gradients.isnan().all()
 
 
 def sequential_design(
@@ -79,7 +78,7 @@ def sequential_design(
         >>> len(sequential_design(empty, lambda x: x[:, 0].sin(), 6, batch_size=3).train_targets)
         6
     """
-    if not isinstance(model, KnownBoundaryGP) or model.emulator.fantasies or not callable(simulator):
+    if not isinstance(model, KnownBoundaryGP) or model.state.fantasies or not callable(simulator):
         raise TypeError("sequential_design takes a KnownBoundaryGP that is not a fantasy, then a function to run.")
     if executor is not None and not isinstance(executor, Executor):
         raise TypeError(

@@ -1,7 +1,5 @@
 """Points in a box, and local optimisation within it, independent of the inputs' units."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

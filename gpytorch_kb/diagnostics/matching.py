@@ -1,15 +1,13 @@
 """History matching."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from botorch.models import ModelListGP
 from torch import Tensor
 
+from gpytorch_kb.adapters import describe
 from gpytorch_kb.inputs import ArrayLike, as_values, as_variances, require_same_index
-from gpytorch_kb.models.adapters import describe, predict_any
 
 
 def implausibility(
@@ -46,7 +44,7 @@ def implausibility(
     variances = variances + as_variances(discrepancy_variance, "discrepancy_variance", len(models), unit="outputs")
     distances = []
     for member, target, variance in zip(models, targets.tolist(), variances.tolist(), strict=True):
-        prediction = predict_any(member, describe(member).points(X, "X"))
+        prediction = (found := describe(member)).predict(found.points(X, "X"))
         round_off = (1e-12 * target) ** 2 + 1e-300
         distances.append((prediction.mean - target).abs() / (prediction.variance + variance + round_off).sqrt())
     return torch.stack(distances, -1) if by_output else torch.stack(distances).amax(0)

@@ -1,7 +1,5 @@
 """The measures of a validation, and their verdict."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from gpytorch_kb.models.prediction import Prediction
+from gpytorch_kb.processes.prediction import Prediction
 
 RESOLUTION = 1e-8
 """Errors below this share of the outputs' size are round-off."""

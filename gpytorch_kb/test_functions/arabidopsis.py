@@ -1,14 +1,12 @@
 """Hormonal crosstalk in the root of Arabidopsis thaliana (Liu et al. 2010, 2013)."""
 
-from __future__ import annotations
-
 from functools import partial
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
-from gpytorch_kb.test_functions.base import KnownBoundaryProblem
+from gpytorch_kb.hosts.problem import KnownBoundaryProblem
 from gpytorch_kb.test_functions.ode import integrate
 
 END_TIME = 2.0
@@ -111,9 +109,9 @@ class Arabidopsis(KnownBoundaryProblem):
         closed_form = _log_plsp_without_transcription if dim == 6 else _ethylene_without_feedback
         zeroed = [("k6",), ("k8",)] if dim == 6 else [("k12a",), SWITCHED_OFF]
         known = [({names.index(name): -1.0 for name in rates}, closed_form) for rates in zeroed]
-        super().__init__(dict.fromkeys(names, (-1.0, 1.0)), known, noise_std, negate)
+        super().__init__(self._output, dict.fromkeys(names, (-1.0, 1.0)), known, noise_std, negate)
 
-    def _evaluate_true(self, X: Tensor) -> Tensor:
+    def _output(self, X: Tensor) -> Tensor:
         rates = _rates(X.reshape(-1, self.dim).double())
         varied = torch.stack(list(rates.values()))
         start = varied.new_tensor(list(START.values()))[:, None].expand(-1, varied.shape[1])

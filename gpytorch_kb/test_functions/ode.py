@@ -1,7 +1,5 @@
 """An ODE solver in torch, so that autograd gives a simulator's gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,13 +1,11 @@
 """Closed-form problems from Vernon, Jackson and Cumming, and from Stephenson (2008)."""
 
-from __future__ import annotations
-
 from math import pi
 
 import torch
 from torch import Tensor
 
-from gpytorch_kb.test_functions.base import KnownBoundaryProblem
+from gpytorch_kb.hosts.problem import KnownBoundaryProblem
 
 BOREHOLE_RANGES = {
     "rw": (0.05, 0.15),
@@ -35,6 +33,10 @@ def _borehole(X: Tensor) -> Tensor:
     return 2 * pi * Tu * (Hu - Hl) / (log_ratio * (1 + Tu / Tl) + 2 * L * Tu / (rw**2 * Kw))
 
 
+def _example(X: Tensor) -> Tensor:
+    return (X + X.cos() + X.sin())[..., 0]
+
+
 class Toy2D(KnownBoundaryProblem):
     """`-sin(2 pi x1) + 0.9 sin(2 pi (1 - x0)(1 - x1))` on the unit square.
 
@@ -53,10 +55,7 @@ class Toy2D(KnownBoundaryProblem):
         if case not in cases:
             raise ValueError(f"case is {case!r}. Use one of {list(cases)}.")
         known = [(fixed, _toy_2d) for fixed in cases[case]]
-        super().__init__({"x0": (0.0, 1.0), "x1": (0.0, 1.0)}, known, noise_std, negate)
-
-    def _evaluate_true(self, X: Tensor) -> Tensor:
-        return _toy_2d(X)
+        super().__init__(_toy_2d, {"x0": (0.0, 1.0), "x1": (0.0, 1.0)}, known, noise_std, negate)
 
 
 class Toy3D(KnownBoundaryProblem):
@@ -65,10 +64,7 @@ class Toy3D(KnownBoundaryProblem):
     def __init__(self, noise_std: float | None = None, negate: bool = False) -> None:
         ranges = {"x0": (-2 * pi, 2 * pi), "x1": (-pi / 4, pi / 4), "x2": (-2 * pi, 2 * pi)}
         known = [(fixed, _toy_3d) for fixed in ({1: 0.0, 2: 0.0}, {1: 0.0, 2: -pi}, {0: 0.0})]
-        super().__init__(ranges, known, noise_std, negate)
-
-    def _evaluate_true(self, X: Tensor) -> Tensor:
-        return _toy_3d(X)
+        super().__init__(_toy_3d, ranges, known, noise_std, negate)
 
 
 class Borehole(KnownBoundaryProblem):
@@ -78,10 +74,9 @@ class Borehole(KnownBoundaryProblem):
     """
 
     def __init__(self, noise_std: float | None = None, negate: bool = False) -> None:
-        super().__init__(BOREHOLE_RANGES, [({0: 0.05}, _borehole), ({7: 1_500.0}, _borehole)], noise_std, negate)
-
-    def _evaluate_true(self, X: Tensor) -> Tensor:
-        return _borehole(X)
+        super().__init__(
+            _borehole, BOREHOLE_RANGES, [({0: 0.05}, _borehole), ({7: 1_500.0}, _borehole)], noise_std, negate
+        )
 
 
 class StephensonToy(KnownBoundaryProblem):
@@ -106,10 +101,10 @@ class StephensonToy(KnownBoundaryProblem):
         }
         if model not in ranges:
             raise ValueError(f"model is {model!r}. Use 1, 2, 3, 4 or 5.")
-        super().__init__(ranges[model], [], noise_std, negate)
+        super().__init__(self._toy, ranges[model], [], noise_std, negate)
         self.model = model
 
-    def _evaluate_true(self, X: Tensor) -> Tensor:
+    def _toy(self, X: Tensor) -> Tensor:
         x = X[..., 0]
         if self.model == 5:
             varied = dict(zip(self.input_names, X.unbind(-1), strict=True))
@@ -122,8 +117,5 @@ class StephensonExample(KnownBoundaryProblem):
     """`x + cos x + sin x` on [-5, 5], from Stephenson (2008), section 2.3. `design` holds her five runs."""
 
     def __init__(self, noise_std: float | None = None, negate: bool = False) -> None:
-        super().__init__({"x": (-5.0, 5.0)}, [], noise_std, negate)
+        super().__init__(_example, {"x": (-5.0, 5.0)}, [], noise_std, negate)
         self.design = torch.tensor([[-4.1], [-1.8], [0.8], [1.9], [4.2]], dtype=torch.float64)
-
-    def _evaluate_true(self, X: Tensor) -> Tensor:
-        return (X + X.cos() + X.sin())[..., 0]

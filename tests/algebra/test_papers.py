@@ -5,10 +5,11 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from helpers import close, pair, points, rbf
+from helpers import close, figures, pair, points, rbf
 from oracle import Wave
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
+from gpytorch_kb.test_functions import Toy2D, Toy3D
 
 THETA, SIGMA2, LEVEL = torch.tensor([0.4, 0.7, 0.55, 0.9, 0.6], dtype=torch.float64), 1.7, 0.3
 WAVE, X = Wave(5), points(7, 5)
@@ -76,26 +77,21 @@ def test_many_perpendicular_boundaries_of_differing_dimension(moments):
     check(moments([dict.fromkeys(block, 0) for block in blocks]), mean, covariance)
 
 
-def test_the_r_package(reference):
-    cases = reference("kbe_r_cases.json")["cases"]
-    assert len(cases) == 30
-    for case in cases:
+R_FUNCTIONS = {
+    "toy2d": Toy2D().simulate,
+    "toy3d": Toy3D().simulate,
+    "d5": lambda x: (
+        1 + (2 * x[:, 0] + x[:, 1] * x[:, 2]).sin() + 0.5 * (x[:, 3] - 2 * x[:, 4]).cos() * (0.3 * x[:, 0]).exp()
+    ),
+}
 
-        def g(x, formula=case["function"]):
-            return eval(formula, {"np": np, "x": x})
 
-        planes = [
-            KnownBoundary.from_numpy(dict(zip(b["dims"], b["values"], strict=True)), g) for b in case["boundaries"]
-        ]
-        model = KnownBoundaryGP(
-            case["x_train"] or None,
-            case["y_train"] or None,
-            planes,
-            bounds=np.transpose(case["bounds"]),
-            trend=case["prior_mean"],
-            lengthscale=np.array(case["theta"]) / 2**0.5,
-            outputscale=case["s2"],
-        )
-        found = model.predict(case["x_test"], full_cov=True)
-        for field in ("mean", "variance", "covariance"):
-            close(getattr(found, field), case[field], 1e-6 if case["x_train"] else 1e-10)
+@pytest.mark.parametrize("case", figures("kbe"), ids=lambda case: case["f"])
+def test_the_r_package(case):
+    """Figures from S. E. Jackson's KBE 0.1.0. It has no update by runs, so the ordinary one was applied to them."""
+    f, runs = R_FUNCTIONS[case["f"]], torch.tensor(case["runs"], dtype=torch.float64).view(-1, len(case["theta"]))
+    planes = [KnownBoundary(dict(zip(*plane, strict=True)), f) for plane in case["planes"]]
+    options = {"trend": case["level"], "lengthscale": np.array(case["theta"]) / 2**0.5, "outputscale": case["variance"]}
+    found = KnownBoundaryGP(runs, f(runs), planes, **options).predict(case["at"], full_cov=True)
+    close(found.mean, case["mean"], 1e-6 if len(runs) else 1e-10)
+    close(found.covariance, case["covariance"], 1e-6 if len(runs) else 1e-10)

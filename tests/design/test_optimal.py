@@ -34,7 +34,7 @@ def test_the_criterion_equals_rebuilding(runs, gradients, options):
         dY = torch.cat([X * torch.nan, WAVE.gradient(added)]) if gradients else None
         both = torch.cat([X, added])
         after = KnownBoundaryGP(both, WAVE(both), EDGE, train_dY=dY, **options).predict(REGION).variance.mean()
-        close(reduction, model.predict(REGION).variance.mean() - after)
+        close(reduction, 1 - after / model.predict(REGION).variance.mean())
         close(integrated_variance(model, added, gradients, REGION), after)
 
 
@@ -43,7 +43,7 @@ def test_it_agrees_with_botorchs_fantasies(ours):
     X, region = points(7, RAW_BOUNDS), points(50, RAW_BOUNDS, 1)
     model = KnownBoundaryGP(X, raw_simulator(X), RAW_BOUNDARIES).fit() if ours else single_task(7)
     new = points(6, RAW_BOUNDS, 2).view(3, 2, 2).requires_grad_()
-    found = qIntegratedVarianceReduction(model, region)(new) - integrated_variance(model, mc_points=region)
+    found = (qIntegratedVarianceReduction(model, region)(new) - 1) * integrated_variance(model, mc_points=region)
     expected = qNegIntegratedPosteriorVariance(model, region)(new)
     close(found, expected, 0, 1e-6)
     assert torch.autograd.gradcheck(qIntegratedVarianceReduction(model, region), new, eps=1e-4, atol=1e-6, rtol=1e-3)

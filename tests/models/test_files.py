@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import released
 import torch
 from helpers import close, points, unit_box
 from oracle import Wave
@@ -46,12 +47,24 @@ from test_files import *
 print(summary(KnownBoundaryGP.load({str(saved[0])!r}, BOUNDARIES[::-1], trend)))
 """
     close(json.loads(subprocess.check_output([sys.executable, "-c", script])), saved[1], 1e-8)
-    assert torch.load(saved[0], weights_only=True)["version"] == 1
+    assert torch.load(saved[0], weights_only=True)["version"] == 2
 
 
 def test_a_version_1_file_still_opens():
     model = KnownBoundaryGP.load(TESTS / "data" / "model_v1.pt", BOUNDARIES, trend)
     close(summary(model), json.loads((TESTS / "data" / "model_v1.json").read_text()), 1e-6)
+
+
+@pytest.mark.parametrize("name", released.BOUNDARIES)
+def test_released_models_predict_as_they_did(name, tmp_path):
+    expected = json.loads((released.DATA / "predictions_v1.json").read_text())[name]
+    model = KnownBoundaryGP.load(released.DATA / f"{name}_v1.pt", released.BOUNDARIES[name])
+    model.save(tmp_path / "again")
+    for found in (model, KnownBoundaryGP.load(tmp_path / "again", released.BOUNDARIES[name])):
+        close(released.summary(found), expected, 1e-6)
+    assert model.input_names == (("drag", "speed") if name == "named" else None)
+    if name != "grown":
+        close(released.summary(model.fit()), released.summary(released.build(name)), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +109,7 @@ def test_bad_files_get_a_clear_error(saved, fault, tmp_path):
     path, data = tmp_path / "bad", saved[0].read_bytes()
     at = data.index(X.numpy().tobytes())
     raw = {"truncated": data[:-99], "flipped": data[:at] + b"??" + data[at + 2 :], "empty": b"", "text": b"x,y\n1,2"}
-    objects = {"foreign": {"weights": X}, "code": Wave(2), "newer": {**torch.load(saved[0]), "version": 2}}
+    objects = {"foreign": {"weights": X}, "code": Wave(2), "newer": {**torch.load(saved[0]), "version": 3}}
     path.write_bytes(raw[fault]) if fault in raw else torch.save(objects[fault], path)
     with pytest.raises(ValueError, match="Upgrade" if fault == "newer" else "not a gpytorch_kb model file"):
         KnownBoundaryGP.load(path, BOUNDARIES, trend)

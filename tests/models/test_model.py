@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,7 @@ from oracle import Wave
 from scipy import stats
 
 from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
+from gpytorch_kb.fitting.objective import Likelihood
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 X, NEW = points(12, RAW_BOUNDS), points(40, RAW_BOUNDS, 1)
@@ -59,13 +61,24 @@ def test_boundaries_help_and_predictions_are_plain(model):
     assert model.predict(NEW[:0]).mean.shape == (0,) and model.predict(NEW[0]).mean.shape == (1,)
 
 
+def test_a_prediction_at_one_point_takes_few_python_calls():
+    single, calls = KnownBoundaryGP(X, Y, RAW_BOUNDARIES[:1]).fit(), []
+    single.predict(NEW[:1])
+    sys.setprofile(lambda frame, event, _: calls.append(event == "call" and "gpytorch_kb/" in frame.f_code.co_filename))
+    try:
+        single.predict(NEW[:1])
+    finally:
+        sys.setprofile(None)
+    assert 20 < sum(calls) < 100
+
+
 def test_blocks_and_deferred_covariances_change_nothing(model, monkeypatch):
     many = points(9000, RAW_BOUNDS, 2)
     close(model.predict(many).variance[-40:], model.predict(many[-40:]).variance)
     normal = model.posterior(many[:300]).distribution
     close(normal.covariance_matrix, model.predict(many[:300], full_cov=True).covariance)
     assert normal.rsample().isfinite().all()
-    monkeypatch.setattr("gpytorch_kb.algebra.deferred.require_room", lambda *_: pytest.fail("It was formed."))
+    monkeypatch.setattr("gpytorch_kb.hosts.deferred.require_room", lambda *_: pytest.fail("It was formed."))
     close(model.posterior(many, observation_noise=True).variance[:, 0], model.predict(many).variance)
 
 
@@ -96,13 +109,18 @@ def test_an_adam_loop_trains_the_model(options):
     close(model.predict(points(9, 2, 1)).mean, wave(points(9, 2, 1)), 0.15)
 
 
-def test_the_marginal_likelihood_is_the_dense_one():
-    model = KnownBoundaryGP(X, Y, RAW_BOUNDARIES, trend=20.0, train_Yvar=0.05, **FIXED).train()
-    marginal = model.likelihood(model(X))
-    dense = stats.multivariate_normal(
-        marginal.mean.detach(), marginal.covariance_matrix.detach() + 0.05 * torch.eye(12)
-    )
-    close(marginal.log_prob(Y), dense.logpdf(Y), 1e-6)
+@pytest.mark.parametrize("trend", [20.0, "constant", "linear"])
+def test_the_training_distribution_is_a_true_normal(trend):
+    inputs = torch.cat([X, on_raw_boundaries()[:1]])
+    model = KnownBoundaryGP(
+        inputs, raw_simulator(inputs), RAW_BOUNDARIES, trend=trend, train_Yvar=0.05, **FIXED
+    ).train()
+    prior, other = model(inputs), raw_simulator(inputs) + torch.randn(13)
+    marginal = model.likelihood(prior)
+    close(marginal.covariance_matrix - prior.covariance_matrix, 0.05 * torch.eye(13), 1e-6)
+    for normal in (prior, marginal):
+        dense = torch.distributions.MultivariateNormal(normal.mean, normal.covariance_matrix)
+        close(normal.log_prob(other), dense.log_prob(other), 1e-6, 1e-7)
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "matern52"])
@@ -113,11 +131,18 @@ def test_the_closed_form_gradient_against_finite_differences(kernel, trend):
     model = KnownBoundaryGP(
         inputs, wave(inputs), boundaries, train_dY=wave.gradient(inputs), train_Yvar="infer", trend=trend
     )
-    start = model.hyper.setting()._replace(kernel=kernel)
-    values = {"lengthscale": [0.35, 0.25], "outputscale": 1.5, "noise": 0.1, "bend": [0.3, -0.2], "growth": [0.1, 0.4]}
+    start, likelihood = model.hyper.read().updated(kernel), Likelihood(model.state.data.observations, model.state.data)
+    values = {
+        "lengthscale": [0.35, 0.25],
+        "outputscale": [1.5],
+        "noise": [0.1],
+        "bend": [0.3, -0.2],
+        "growth": [0.1, 0.4],
+    }
 
     def density(*tensors):
-        return model.emulator.likelihood.log_density(start._replace(**dict(zip(values, tensors, strict=True))))
+        hyper = start.updated(**dict(zip(values, tensors, strict=True)))
+        return likelihood.log_density(hyper), likelihood.log_density(hyper, vague=10.0)
 
     tensors = [torch.tensor(value, dtype=torch.float64, requires_grad=True) for value in values.values()]
     assert torch.autograd.gradcheck(density, tensors, eps=1e-5, atol=1e-4, rtol=1e-4)
@@ -220,7 +245,7 @@ def test_the_callers_tensors_are_not_shared():
 def test_caches_follow_data_hyperparameters_and_dtype():
     model = KnownBoundaryGP(X, Y, RAW_BOUNDARIES, **FIXED)
     model.predict(NEW)
-    model.hyper.log_lengthscale.data += np.log(1.5)
+    model.hyper.raw_lengthscale.data += np.log(1.5)
     longer = {"lengthscale": [1.8, 18.0], "outputscale": 9.0}
     same(model, KnownBoundaryGP(X, Y, RAW_BOUNDARIES, **longer))
     model.set_train_data(X[:7], Y[:7], strict=False)

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from helpers import close, points, unit_box
+from helpers import close, coverage, points, unit_box
 from oracle import Wave, random_boundaries
 
 from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
@@ -63,12 +63,30 @@ def test_a_random_problem_fits_cleanly(seed):
         sites = torch.tensor(random.random((2, dim))) * scale
         options["derivatives"] = [Derivatives(sites, f(sites, (0, dim - 1)), (0, dim - 1))]
     model = KnownBoundaryGP(X, f(X).float() if single else f(X), boundaries, **options).fit()
-    fresh = torch.cat([points(8, dim, seed) * scale, X])
+    fresh = torch.cat([points(8, dim, seed) * scale, (3 * points(4, dim, seed) - 1) * scale, X])
     for found in (model.predict(fresh), model.predict_gradient(fresh)):
         assert found.mean.isfinite().all() and found.variance.isfinite().all() and (found.variance >= 0).all()
+    if options["train_Yvar"] is None and not single:
+        at_runs = model.predict(X)
+        assert ((at_runs.mean - f(X)).abs() <= 5 * at_runs.stddev + 1e-9 * (gain + level)).all()
     for boundary in boundaries:
         on = boundary.project(fresh)
         close(model.predict(on, boundary.wrt).mean, f(on, boundary.wrt), 1e-6 * gain / scale[list(boundary.wrt)].prod())
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ROBUSTNESS_CASES", 25)) // 2))
+def test_the_stated_uncertainty_holds_on_a_dense_design(seed):
+    random, dim = np.random.default_rng(seed), 1 + seed % 3
+    wave, side = Wave(dim, seed), int(random.integers(*[(12, 60), (7, 13), (4, 6)][dim - 1]))
+    X = torch.cartesian_prod(*[torch.linspace(0, 1, side, dtype=torch.float64)] * dim).view(-1, dim)
+    if seed % 2:  # Half of the runs move into three tight clusters.
+        X = points(len(X), dim, seed)
+        X[1::2] = X[2 * random.integers(3, size=len(X) // 2)] + 10 ** random.uniform(-8, -2) * X[1::2]
+    model = KnownBoundaryGP(X, wave(X), [wave.boundary({0: 0.0})] * (seed % 4 < 2), bounds=unit_box(dim)).fit()
+    at_runs, wider = model.predict(X), 1.2 * points(400, dim, 99) - 0.1
+    assert ((at_runs.mean - wave(X)).abs() <= 5 * at_runs.stddev + 1e-9).all()
+    outside = ((wider < 0) | (wider > 1)).any(1)
+    assert coverage(model, wider[~outside], wave) > 0.7 and coverage(model, wider[outside], wave) > 0.6
 
 
 @pytest.mark.parametrize(("inputs", "output"), [(1e8, 1e-8), (1e-8, 1e8)])
@@ -76,9 +94,7 @@ def test_units_do_not_matter(inputs, output):
     problem = Borehole()
     X, fresh = points(25, problem.bounds), points(50, problem.bounds, 1)
     scaled = [
-        KnownBoundary(
-            {c: at * inputs for c, at in b.fixed.items()}, lambda x: output * problem._evaluate_true(x / inputs)
-        )
+        KnownBoundary({c: at * inputs for c, at in b.fixed.items()}, lambda x: output * problem.simulate(x / inputs))
         for b in problem.boundaries
     ]
     expected = KnownBoundaryGP(X, problem(X), problem.boundaries).fit().predict(fresh)

@@ -1,0 +1,148 @@
+"""The rows that carry information: missing, repeated and redundant ones are checked and left out."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpytorch_kb.boundaries.agreement import GROSS_DISAGREEMENT, disagrees
+from gpytorch_kb.boundaries.layout import Layout
+from gpytorch_kb.boundaries.projected import known_on, without
+from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.data.scales import Scales
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.rows import Segment, restrict, shared
+from gpytorch_kb.processes.posterior import Posterior, as_posterior
+from gpytorch_kb.processes.process import Process
+
+BESIDE = 5e-3
+"""A run within this share of the box's width of a boundary may be found to disagree with it."""
+RESOLUTION = 1e-10
+"""No observation is taken to be more precise than this share of its typical size."""
+
+
+@dataclass(frozen=True)
+class Observations:
+    """`N` rows, sorted by `kind`, which indexes `wrts`."""
+
+    wrts: tuple[Wrt, ...]
+    kind: Tensor
+    points: Tensor
+    values: Tensor
+    variance: Tensor
+    """NaN where it is to be inferred."""
+    floor: Tensor
+    run: Tensor
+    """The index of the row's run, or -1."""
+    beside: Tensor
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, chosen: Tensor) -> Observations:
+        return Observations(self.wrts, *(getattr(self, field.name)[chosen] for field in fields(self)[1:]))
+
+    def noise(self, inferred: Tensor) -> Tensor:
+        return torch.where(self.variance.isnan(), inferred, self.variance) + self.floor
+
+    @cached_property
+    def rows(self) -> list[Segment]:
+        return self.segments(len(self))
+
+    def segments(self, longest: int) -> list[Segment]:
+        """The rows in pieces of at most `longest`. Pieces at the same points hold the same tensor."""
+        segments: list[Segment] = []
+        counts = self.kind.bincount(minlength=len(self.wrts)).tolist()
+        for wrt, points in zip(self.wrts, self.points.split(counts), strict=True):
+            for piece in points.tensor_split(-(-len(points) // longest)) if len(points) else ():
+                segments.append(Segment(shared(piece, segments), wrt))
+        return segments
+
+    def assimilated(self, process: Process, inferred_noise: Tensor) -> Posterior:
+        """Condition a process on these rows: first those away from the boundaries, then those beside them.
+
+        Beside a boundary the prior variance is tiny, so a solver's small error would pass for a huge slope.
+        If any such row disagrees with it, those of its kind get the largest error as a standard deviation.
+        """
+        posterior = as_posterior(process)
+        for beside in (False, True):
+            if len(part := self[self.beside == beside]):
+                moments, noise = posterior.at(part.rows), part.noise(inferred_noise)
+                if beside and posterior.layers:
+                    gaps = part.values - moments.mean
+                    squares = gaps.square() * disagrees(gaps, moments.variance + noise)
+                    noise = (
+                        noise + gaps.new_zeros(len(self.wrts)).scatter_reduce(0, part.kind, squares, "amax")[part.kind]
+                    )
+                posterior = posterior.given(moments, part.values, noise)
+        # Each layer costs a little on every prediction, and merging copies the whole factor.
+        return posterior if 1 < len(posterior.layers) < 5 and posterior.size > 1000 else posterior.merged()
+
+
+def observe(runs: Runs, layout: Layout, scales: Scales) -> Observations:
+    numbers, exact = torch.arange(len(runs.X), device=runs.X.device), torch.zeros_like(runs.Y)
+    sources: dict[Wrt, list[tuple[Tensor, ...]]] = defaultdict(list)
+    sources[()].append((runs.X, runs.Y, runs.variance, numbers))
+    for column in (~runs.gradients.isnan()).any(0).nonzero().flatten().tolist():
+        sources[column,].append((runs.X, runs.gradients[:, column], exact, numbers))
+    for extra in runs.derivatives:
+        sources[extra.wrt].append((extra.X, extra.values, extra.variance, numbers.new_full(extra.values.shape, -1)))
+    parts = []
+    for kind, (wrt, found) in enumerate(sources.items()):
+        points, values, variance, run = (torch.cat(column) for column in zip(*found, strict=True))
+        offset = _offset_from_known(points, values, variance, wrt, layout, scales)
+        typical = scales.of_derivative(wrt)
+        keep = ~values.isnan() & (offset > 0)
+        values = _merge_repeats(points, values, keep & (variance == 0), keep, typical)
+        floor = torch.full_like(values, (RESOLUTION * typical) ** 2)
+        beside = offset < min(BESIDE, 4 * BESIDE / max(1, len(layout.boundaries)))
+        parts.append(
+            [part[keep] for part in (torch.full_like(run, kind), points, values, variance, floor, run, beside)]
+        )
+    return Observations(tuple(sources), *(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def _offset_from_known(
+    points: Tensor, values: Tensor, variance: Tensor, wrt: Wrt, layout: Layout, scales: Scales
+) -> Tensor:
+    """Each row's distance from a boundary that would make it redundant. Rows right on one must agree with it."""
+    nearest = torch.full_like(values, torch.inf)
+    for boundary in layout.boundaries:
+        if restrict(wrt, tuple(boundary.fixed)) != boundary.wrt:
+            continue
+        offset = boundary.offset(points, scales.width)
+        nearest = nearest.minimum(offset)
+        on = ((offset == 0) & ~values.isnan() & ~variance.isnan()).nonzero()[:, 0]
+        known = known_on(boundary, points[on], without(wrt, boundary.wrt), scales.bounds)
+        # Slopes can be far above their typical size, and may have been differenced.
+        gaps = ((values[on] - known).abs() - boundary.function.error(without(wrt, boundary.wrt))).clamp_min(0)
+        for row in disagrees(gaps, variance[on], scales.of_derivative(wrt) + bool(wrt) * known.abs()).nonzero()[:1, 0]:
+            raise ValueError(
+                f"The run at {points[on[row]].tolist()} lies on {boundary} and disagrees with it: the "
+                f"{f'derivative wrt={wrt}' if wrt else 'value'} is {values[on[row]]:.9g}, but the boundary gives "
+                f"{known[row]:.9g}. Check the boundary's function and units, or state the run's noise."
+            )
+    return nearest
+
+
+def _merge_repeats(points: Tensor, values: Tensor, exact: Tensor, keep: Tensor, typical: float) -> Tensor:
+    """Average exact rows at one point into the first of them, and clear `keep` for the others."""
+    rows = exact.nonzero()[:, 0]
+    first_column = points[rows, 0].cpu().numpy()
+    if len(np.unique(first_column)) == len(rows):
+        return values
+    _, first, group = np.unique(points[rows].cpu().numpy() + 0.0, axis=0, return_index=True, return_inverse=True)
+    leaders, values = rows[first[group]], values.clone()
+    gaps = values[rows] - values[leaders]
+    for row in (gaps.abs() > GROSS_DISAGREEMENT * typical).nonzero()[:1, 0]:
+        raise ValueError(
+            f"The point {points[rows[row]].tolist()} was observed twice, as {values[leaders[row]]:.9g} and "
+            f'{values[rows[row]]:.9g}. If the simulator is noisy, pass train_Yvar="infer" or the variances.'
+        )
+    keep[rows[rows != leaders]] = False
+    return values.index_add_(0, leaders, gaps / leaders.bincount()[leaders])

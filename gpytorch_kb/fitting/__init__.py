@@ -1,0 +1,1 @@
+"""The hyperparameters, the objective, and the search for its maximum."""

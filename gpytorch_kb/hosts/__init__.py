@@ -1,0 +1,1 @@
+"""GPyTorch modules and BoTorch contracts over the processes. No other package uses the hosts' private names."""

@@ -1,0 +1,91 @@
+"""The distributions and the likelihood through which GPyTorch and BoTorch see `KnownBoundaryGP`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods.gaussian_likelihood import _GaussianLikelihoodBase
+from gpytorch.mlls import AddedLossTerm
+from gpytorch.settings import min_variance
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
+from torch import Tensor, nn
+
+from gpytorch_kb.hosts.deferred import LARGEST_EAGER, DeferredCovariance
+from gpytorch_kb.kernels.rows import Segment, broadcast
+from gpytorch_kb.processes.gaussian import LEAST_NUGGET, factorize
+from gpytorch_kb.processes.process import Moments, Process
+
+
+def _definite_covariance(process: Process, moments: Moments) -> Tensor:
+    """Where round-off would defeat a Cholesky factorisation, the host adds jitter in raw units. This forestalls it."""
+    covariance = process.joint_covariance(moments)
+    if covariance.shape[-1] < 2:
+        return covariance
+    with torch.no_grad():
+        sizes = process.magnitude(moments) + 10 * covariance.abs().sum(-1)  # A tenth of this is always enough.
+        nugget = factorize(covariance, sizes, -LEAST_NUGGET * (sizes + moments.prior_variance / 2), LEAST_NUGGET)[1]
+    return covariance if nugget == LEAST_NUGGET else covariance + torch.diag_embed(nugget * sizes)
+
+
+def joint_normal(process: Process, X: Tensor) -> MultivariateNormal:
+    """The distribution of the values at `... x q x d` points."""
+    # GPyTorch rounds variances up to 1e-10, also in the distributions that BoTorch derives from this one.
+    if min_variance.value(torch.float64) == 1e-10:
+        min_variance._set_value(None, 1e-200, None)
+    deferred = X.shape[-2] > LARGEST_EAGER
+    moments = process.at([Segment(X.clone() if deferred else X)])
+    mean, form = moments.mean, partial(_definite_covariance, process, moments)
+    if deferred:
+        return MultivariateNormal(mean, DeferredCovariance(moments.variance.expand_as(mean), form))
+    return MultivariateNormal(mean, DenseLinearOperator(form().expand(*mean.shape, -1)))
+
+
+class RunsNormal(MultivariateNormal):
+    """A normal distribution that may know a quicker way to its own log-density, with a closed-form gradient."""
+
+    density: Callable[..., Tensor] | None = None
+    """Takes the values, and any variances added to the diagonal since."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return super().log_prob(value) if self.density is None or value.ndim > 1 else self.density(value)
+
+
+class LossTerm(AddedLossTerm):
+    def __init__(self, term: Callable[[], Tensor | float]) -> None:
+        self.term = term
+
+    def loss(self, *params: Any) -> Tensor | float:
+        return self.term()
+
+
+class RunNoise(nn.Module):
+    """Each run's variance if there are as many rows as runs, and otherwise their mean."""
+
+    variances: Callable[[], Tensor]
+
+    def forward(
+        self, *params: Any, shape: torch.Size, noise: Tensor | None = None, **kwargs: Any
+    ) -> DiagLinearOperator:
+        if noise is None:
+            noise = self.variances() if self.training else self.variances().detach()
+            noise = noise if len(noise) == shape[-1] else noise.mean().nan_to_num(0.0)
+        return DiagLinearOperator(noise.expand(broadcast(noise.shape, shape)))
+
+
+class RunLikelihood(_GaussianLikelihoodBase):
+    @property
+    def noise(self) -> Tensor:
+        """The noise variance of each run."""
+        return self.noise_covar.variances().detach()
+
+    def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> torch.distributions.Normal:
+        noise = self.noise_covar(shape=function_samples.shape, **kwargs).diagonal(dim1=-2, dim2=-1)
+        return torch.distributions.Normal(function_samples, noise.sqrt(), validate_args=False)  # It may be zero.
+
+    def marginal(self, function_dist: MultivariateNormal, *params: Any, **kwargs: Any) -> MultivariateNormal:
+        noisy = super().marginal(function_dist, *params, **kwargs)
+        if (density := getattr(function_dist, "density", None)) and not isinstance(density, partial):
+            noisy.density = partial(density, added=self.noise_covar(shape=noisy.event_shape, **kwargs).diagonal())
+        return noisy

@@ -1,0 +1,220 @@
+"""What GPyTorch and BoTorch expect of an exact model, served from a `ModelState`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from botorch.models.gpytorch import GPyTorchModel
+from botorch.models.model import FantasizeMixin
+from botorch.posteriors import GPyTorchPosterior
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from gpytorch.models import ExactGP
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor, nn
+
+from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, joint_normal
+from gpytorch_kb.hosts.marginal import MarginalLikelihood
+from gpytorch_kb.hosts.views import modules_of
+from gpytorch_kb.inputs import ArrayLike, as_points
+from gpytorch_kb.kernels.rows import join
+from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.state.current import Fantasy, ModelState
+
+_NOT_ASSIGNABLE = {
+    "input_transform": "It scales its inputs itself: give it raw ones, and bounds.",
+    "outcome_transform": "It scales its output itself: give it the raw one.",
+    "covar_module": "Pass the base kernel to the constructor as kernel.",
+    "mean_module": "Pass the mean to the constructor as trend.",
+}
+
+
+class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
+    """It holds one state, or for BoTorch's `batch_cross_validation` a model for each fold."""
+
+    _num_outputs = 1
+
+    def __init__(self, state: ModelState | list[Self]) -> None:
+        # ExactGP's constructor would only store the training data, which are properties here.
+        super(ExactGP, self).__init__()
+        self.prediction_strategy, self.likelihood = None, RunLikelihood(RunNoise())
+        self.folds: Any = nn.ModuleList(state) if isinstance(state, list) else ()
+        if isinstance(state, ModelState):
+            self.hyper = state.stored
+            ExactGP.register_added_loss_term(self, "beyond_the_values")
+            self._adopt(state)
+
+    @classmethod
+    def from_state(cls, state: ModelState) -> Self:
+        model = object.__new__(cls)
+        ExactModel.__init__(model, state)
+        return model.eval()
+
+    def _adopt(self, state: ModelState) -> None:
+        self._state, self._marginal, self.likelihood.noise_covar.variances = (
+            state,
+            MarginalLikelihood(state),
+            state.run_noise,
+        )
+        ExactGP.update_added_loss_term(self, "beyond_the_values", LossTerm(self._marginal.other_terms))
+
+    @property
+    def state(self) -> ModelState:
+        if self.folds:
+            raise ValueError("A batch of folds has only fit and posterior. For the rest, use model.folds[i].")
+        return self._state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _NOT_ASSIGNABLE:
+            raise AttributeError(f"A KnownBoundaryGP cannot be assigned this {name}. {_NOT_ASSIGNABLE[name]}")
+        super().__setattr__(name, value)
+
+    @property
+    def mean_module(self) -> Mean:
+        """The prior mean given the boundaries, in raw units, with the trend at its estimate."""
+        return self.state.derived(modules_of)[0]
+
+    @property
+    def covar_module(self) -> Kernel:
+        """The calibrated prior covariance given the boundaries, in raw units. A model that it is put in gets a copy."""
+        return self.state.derived(modules_of)[1]
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size([len(self.folds)]) if self.folds else self.state.batch_shape
+
+    @property
+    def train_inputs(self) -> tuple[Tensor]:
+        """The `n x d` inputs of the runs that have values."""
+        runs = self.state.data.runs
+        X = join([runs.X[~runs.Y.isnan()], *(fantasy.X for fantasy in self.state.fantasies)], -2)
+        return (X.expand(*self.batch_shape, -1, -1),)
+
+    @property
+    def train_targets(self) -> Tensor:
+        """Their `n` values."""
+        Y = self.state.data.runs.Y
+        return join([Y[~Y.isnan()], *(f.Y for f in self.state.fantasies)], -1, 1).expand(*self.batch_shape, -1)
+
+    @outside_inference_mode
+    def set_train_data(self, inputs: Any = None, targets: Tensor | None = None, strict: bool = True) -> None:
+        """Replace the runs, in raw units. The hyperparameters stay until the next `fit`."""
+        data, old = self.state.data, self.state.data.runs
+        if self.state.fantasies or not old.gradients.isnan().all():
+            raise ValueError(
+                "set_train_data would leave gradients or fantasies out of step. Build a new KnownBoundaryGP."
+            )
+        X = old.X if inputs is None else inputs[0] if isinstance(inputs, tuple) else inputs
+        runs = Runs.checked(X, old.Y if targets is None else targets, None, None, data.boundaries.dim, data.names)
+        if strict and runs.X.shape != old.X.shape:
+            raise ValueError(f"The inputs' shape would change from {tuple(old.X.shape)}. Pass strict=False.")
+        variance = old.variance if len(runs.X) == len(old.X) else runs.variance + data.new_variance
+        runs = replace(runs, variance=variance, derivatives=old.derivatives).to(old.X.device)
+        self._adopt(ModelState(data.rescaled(runs), self.hyper))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a change of device. Stay in float64, since exact conditioning needs it."""
+        for model in self.folds or [self]:
+            if (device := fn(model.hyper.box.new_empty(0)).device) != model.hyper.box.device:
+                model._adopt(model.state.to(device))
+        return self
+
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: Any, strict: bool = True, keep_transforms: bool = True, assign: bool = False
+    ) -> Any:
+        return nn.Module.load_state_dict(self, state_dict, strict)
+
+    def subset_output(self, idcs: list[int]) -> Self:
+        if list(idcs) != [0]:
+            raise ValueError(f"The outputs {idcs} were asked for, but the model has one. Use [0].")
+        return self.from_state(self.state.copy())
+
+    def _points(self, X: ArrayLike) -> Tensor:
+        """`... x q x d` float64 points that keep their gradients."""
+        data = self.state.data
+        if not isinstance(X, Tensor) or X.ndim < 2:
+            flat = isinstance(X, Tensor) and X.requires_grad
+            X = X.view(-1, data.boundaries.dim) if flat else as_points(X, "X", data.boundaries.dim, data.names)
+        if X.shape[-1] != data.boundaries.dim:
+            raise ValueError(
+                f"X has shape {tuple(X.shape)}, but needs ... x q x {data.boundaries.dim}: a column per input."
+            )
+        return X.to(data.runs.X, copy=X.is_inference())
+
+    @outside_inference_mode
+    def forward(self, X: Tensor) -> MultivariateNormal:
+        """The values at `X` given the boundaries and any derivatives, but not the runs' values.
+
+        The trend's coefficients are held at their estimate. BoTorch's `loo_cv` builds on this.
+        """
+        return joint_normal(self.state.without_values(), self._points(X))
+
+    @outside_inference_mode
+    def __call__(self, X: Tensor) -> MultivariateNormal:
+        if not self.training:
+            return self.forward(X) if settings.prior_mode.on() else self.posterior(X).distribution
+        if settings.debug.on() and not torch.equal(self._points(X), self.train_inputs[0]):
+            raise RuntimeError("You must train on the training inputs! Call .eval() to predict.")
+        return self._marginal.of_values()
+
+    @outside_inference_mode
+    def posterior(  # type: ignore[override]
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: Any = None,
+    ) -> Any:
+        """BoTorch's differentiable Gaussian posterior of the values at `... x q x d` points.
+
+        `observation_noise` is True for the model's own noise, or `... x q x 1` variances.
+        """
+        if self.training:
+            self.eval()
+        if self.folds:
+            slices = zip(self.folds, X.expand(len(self.folds), -1, -1), strict=True)
+            each = [fold.posterior(x, output_indices, observation_noise).distribution for fold, x in slices]
+            covariance = DenseLinearOperator(torch.stack([normal.covariance_matrix for normal in each]))
+            normal = MultivariateNormal(torch.stack([normal.mean for normal in each]), covariance)
+        else:
+            normal = joint_normal(self.state.trained_process(), X := self._points(X))
+            if observation_noise is not False:
+                normal = self.likelihood.marginal(normal, noise=self._noise_at(X, observation_noise))
+        posterior = GPyTorchPosterior(normal)
+        return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+
+    def _noise_at(self, X: Tensor, noise: Any) -> Tensor:
+        """The `... x q` variances of observations at the points. None and True stand for the model's own."""
+        noise = self.state.new_noise() if noise is None or noise is True else torch.as_tensor(noise, dtype=X.dtype)
+        noise = noise[..., 0] if noise.ndim > 1 and noise.shape[-1] == 1 else noise
+        if noise.shape[-1:] not in ((), (1,), X.shape[-2:-1]) or not (noise >= 0).all():
+            raise ValueError(f"The noise must be variances of shape ... x {X.shape[-2]} x 1, one for each point.")
+        return noise.to(X)
+
+    def _with_fantasy(self, X: Tensor, Y: Any, noise: Any, dY: Any) -> Self:
+        Y, dY = (None if part is None else torch.as_tensor(part, dtype=X.dtype, device=X.device) for part in (Y, dY))
+        Y = Y[..., 0] if Y.ndim > 1 and Y.shape[-1] == 1 else Y
+        if (
+            Y.shape[-1:] != X.shape[-2:-1]
+            or (dY is not None and dY.shape[-2:] != X.shape[-2:])
+            or not Y.isfinite().all()
+        ):
+            raise ValueError(f"For X of shape {tuple(X.shape)}, Y must be finite and ... x q x 1, and dY ... x q x d.")
+        return self.from_state(self.state.with_fantasy(Fantasy(X.clone(), Y.clone(), self._noise_at(X, noise), dY)))
+
+    @outside_inference_mode
+    def fantasize(self, X: Tensor, sampler: Any, observation_noise: Tensor | None = None, **ignored: Any) -> Self:
+        """A batch of models, each of which has also seen one of the sampler's draws at the `... x q x d` points."""
+        if not (X := self._points(X)).shape[-2]:
+            return self.subset_output([0])
+        noise = True if observation_noise is None else observation_noise
+        return self._with_fantasy(X, sampler(self.posterior(X, observation_noise=noise)), noise, None)
+
+    def get_fantasy_model(self, inputs: Any, targets: Tensor, noise: Tensor | None = None) -> Any:
+        """GPyTorch's form of `condition_on_observations`, with no output dimension on `targets` or `noise`."""
+        X = inputs[0] if isinstance(inputs, list | tuple) else inputs
+        return self.condition_on_observations(X, targets[..., None], noise=None if noise is None else noise[..., None])

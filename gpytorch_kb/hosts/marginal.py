@@ -1,0 +1,67 @@
+"""The fit's objective as GPyTorch takes it: a normal distribution of the runs' values, and an added term."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.data.observations import RESOLUTION, Observations
+from gpytorch_kb.fitting.hyperparameters import declarations
+from gpytorch_kb.fitting.objective import Likelihood, boundary_evidence, log_prior
+from gpytorch_kb.hosts.deferred import DeferredCovariance
+from gpytorch_kb.hosts.distributions import RunsNormal
+from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.processes.gaussian import FIT_NUGGET
+from gpytorch_kb.state.current import ModelState
+
+VAGUE = 1e4
+"""A normal distribution cannot have a flat prior on its trend. This many times the outputscale stands in for one."""
+
+
+class MarginalLikelihood:
+    def __init__(self, state: ModelState) -> None:
+        self.state = state
+
+    @cached_property
+    def _values(self) -> Likelihood:
+        """Every run with a value. One that the fit leaves out, as on a boundary, gets too much variance to matter."""
+        data, runs = self.state.data, self.state.data.runs
+        if self.state.fantasies or not len(run := (~runs.Y.isnan()).nonzero()[:, 0]):
+            raise ValueError("GPyTorch's marginal likelihood needs runs with values, and no fantasies. Use .fit().")
+        used = torch.isin(run, data.fitted_observations.run[data.fitted_observations.kind == 0])
+        floor = data.scales.spread**2 * torch.full_like(runs.Y[run], RESOLUTION**2).where(used, VAGUE**2)
+        return Likelihood(
+            Observations(((),), 0 * run, runs.X[run], runs.Y[run], runs.variance[run], floor, run, ~used), data
+        )
+
+    @cached_property
+    def _all_rows(self) -> Likelihood:
+        return Likelihood(self.state.data.fitted_observations, self.state.data)
+
+    def of_values(self) -> RunsNormal:
+        """The uncalibrated prior of the runs' values, given the boundaries."""
+        hyper, likelihood = self.state.stored.read(), self._values
+        prior: Any = hyper.prior(self.state.data, hyper.values["outputscale"][0])
+        rows = likelihood.observations
+        located = prior.kernel.locate([Segment(rows.points)])
+        mean, basis = prior.mean_and_basis(located, [torch.cat(likelihood.gaps)])
+        effects, variance = (VAGUE * prior.scale).sqrt() * basis, prior.variance(located)
+        extra = FIT_NUGGET * variance + rows.floor
+
+        def form() -> Tensor:
+            return prior.kernel.covariance(located, located, prior.scale) + effects @ effects.T + extra.diag()
+
+        normal = RunsNormal(mean, DeferredCovariance(variance + effects.square().sum(1) + extra, form))
+        normal.density = lambda values, added=0.0: likelihood.log_density(hyper, values, rows.floor + added, VAGUE)
+        return normal
+
+    def other_terms(self) -> Tensor | float:
+        """The boundaries' evidence, the hyperparameters' prior, and the density of any derivatives given the values."""
+        hyper, data = self.state.stored.read(), self.state.data
+        terms = boundary_evidence(hyper, data) + log_prior(hyper, declarations(data.scales))
+        if data.fitted_observations.kind.any():
+            terms = (
+                terms + self._all_rows.log_density(hyper, vague=VAGUE) - self._values.log_density(hyper, vague=VAGUE)
+            )
+        return terms

@@ -1,0 +1,82 @@
+"""The default fit's warp, as a GPyTorch kernel."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.priors import Prior
+from torch import Tensor, nn
+
+from gpytorch_kb.fitting.hyperparameters import WARP_PRIORS
+from gpytorch_kb.hosts.bases import active_columns, leaves, read_kernel, spread_out
+from gpytorch_kb.hosts.stationary import refuse_last_dim_is_batch
+from gpytorch_kb.hosts.units import InModelUnits, Units
+from gpytorch_kb.inputs import ArrayLike, as_bounds
+from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.kernels.warp import Warp
+
+
+class _StudentTPrior(Prior, torch.distributions.StudentT):  # type: ignore[misc]
+    def __init__(self, degrees_of_freedom: float, scale: float) -> None:
+        nn.Module.__init__(self)
+        torch.distributions.StudentT.__init__(self, degrees_of_freedom, 0.0, scale, validate_args=False)
+        self._transform = None
+
+
+def _get(name: str, kernel: Kernel) -> Tensor:
+    return getattr(kernel, name)
+
+
+def _set(name: str, kernel: Kernel, value: Tensor) -> None:
+    kernel.initialize(**{name: value})
+
+
+class WarpedKernel(Kernel):
+    """`s(x) k(v(x), v(x')) s(x')`, where v stretches one end of each input, and s lets the amplitude grow along it.
+
+    With u an input's position in the bounds, `t = b u / (1 + (b - 1) u)` and `b = exp(bend)`. Then v is t times the
+    width, and s is the product of `exp(growth (t - 1/2))`. The parameters `bend` and `growth`, each
+    `batch_shape x 1 x d`, start at zero and have the priors of the default fit.
+
+    Args:
+        base_kernel: A kernel that `BoundaryAdjustedKernel` accepts. This one is then accepted too.
+        bounds: The `2 x d` box, in the units that the kernel sees: under `Normalize`, the unit cube.
+
+    Example:
+        >>> from gpytorch.kernels import RBFKernel
+        >>> WarpedKernel(RBFKernel(ard_num_dims=2), [[0, 0], [1, 1]]).bend.shape
+        torch.Size([1, 2])
+    """
+
+    bend: Tensor
+    growth: Tensor
+    straight: Tensor | None = None
+
+    def __init__(self, base_kernel: Kernel, bounds: ArrayLike) -> None:
+        box = as_bounds(bounds)
+        leaves(base_kernel, tuple(range(box.shape[1])))
+        super().__init__(batch_shape=base_kernel.batch_shape, active_dims=active_columns(base_kernel))
+        self.base_kernel, self.bounds = base_kernel, box.tolist()  # GPyTorch would index a buffer as if batched.
+        for name, prior in WARP_PRIORS.items():
+            self.register_parameter(name, nn.Parameter(torch.zeros(*self.batch_shape, 1, box.shape[1])))
+            self.register_prior(f"{name}_prior", _StudentTPrior(*prior), partial(_get, name), partial(_set, name))
+
+    @property
+    def is_stationary(self) -> bool:
+        return False
+
+    def warp(self, columns: tuple[int, ...], dim: int, units: Units | None) -> Warp:
+        """The warp of raw `dim`-wide points, of which this kernel sees `columns` in `units`."""
+        box = torch.tensor(self.bounds, dtype=torch.float64, device=self.bend.device)
+        lower, width = spread_out(box[:1], columns, dim, 0.0), spread_out(box[1:] - box[:1], columns, dim, 1.0)
+        if units is not None:
+            lower, width = units.to_raw(lower), units.x_scale * width
+        bend, growth = spread_out(self.bend, columns, dim, 0.0), spread_out(self.growth, columns, dim, 0.0)
+        return Warp(lower, width, bend, growth, self.straight)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        refuse_last_dim_is_batch(params)
+        process = InModelUnits(read_kernel(self, tuple(range(x1.shape[-1])), x1.shape[-1]), None)
+        first, second = (process.locate([Segment(x)]) for x in (x1, x2))
+        return process.covariance(first, second, diag, False, self.batch_shape).to(x1.dtype)

@@ -1,0 +1,173 @@
+"""A factor is the covariance in some columns. The kernel is their product.
+
+A factor can *pin* some of its columns: condition them on the value at one site. A stationary one
+does so without subtracting nearly equal numbers, so the variance stays accurate beside a boundary.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import mul
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.rows import Pair, as_pair, inner, restrict, take, total
+
+
+class Pin(NamedTuple):
+    """Columns conditioned on the value at `site`, a full-width `... x 1 x d` point."""
+
+    columns: tuple[int, ...]
+    site: Tensor
+
+
+class Factor(ABC):
+    """The covariance in some `columns` of full-width points."""
+
+    columns: tuple[int, ...]
+    name: str
+    max_order: float
+
+    @abstractmethod
+    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+        """The product over `columns`, which include the pinned ones."""
+
+    def require_smooth(self, wrt: Wrt) -> None:
+        for column in restrict(wrt, self.columns):
+            if wrt.count(column) > self.max_order:
+                raise ValueError(
+                    f"The derivative wrt={wrt} has order {wrt.count(column)} in column {column}, but the {self.name} "
+                    f"kernel gives at most order {self.max_order}. Use a smoother kernel: the RBF gives every order."
+                )
+
+
+class Stationary(Factor):
+    """The product of one correlation k per column, each of the offset over the `... x 1 x d` lengthscale."""
+
+    def __init__(self, columns: Sequence[int], lengthscale: Tensor) -> None:
+        self.columns, self.lengthscale = tuple(columns), lengthscale
+
+    @abstractmethod
+    def log_correlation(self, offset: Tensor) -> Tensor:
+        """log k(offset) in each column, accurate near zero."""
+
+    @abstractmethod
+    def ratio(self, order: int, offset: Tensor) -> Tensor:
+        """The `order`-th derivative of k at `offset`, over k there."""
+
+    @abstractmethod
+    def frequencies(self, probability: Tensor) -> Tensor:
+        """Quantiles of the spectral density, in inverse lengthscales."""
+
+    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+        """The product of k(u1 - u2), for points in lengthscales."""
+        return total(self.log_correlation(_differences(u1, u2, diag))).exp()
+
+    def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
+        """k(a1) k(a2) / k(a1 - a2) - 1, for offsets from a site."""
+        ends = as_pair(total(self.log_correlation(a1)), total(self.log_correlation(a2)), diag)
+        return (ends[0] + ends[1] - total(self.log_correlation(_differences(a1, a2, diag)))).expm1_()
+
+    def offsets(self, x: Tensor, site: Tensor, columns: Sequence[int]) -> Tensor:
+        return (take(x, columns) - take(site, columns)) / take(self.lengthscale, columns)
+
+    def slopes(self, offsets: Tensor, columns: Sequence[int], wrt: Wrt) -> Tensor:
+        """The `... x n` derivative `wrt` of k at `offsets`, over k there."""
+        ratios = [
+            self.ratio(order, offsets[..., k]) / self.lengthscale[..., column] ** order
+            for k, column in enumerate(columns)
+            if (order := wrt.count(column))
+        ]
+        return reduce(mul, ratios) if ratios else offsets.new_ones(offsets.shape[:-1])
+
+    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+        return _StationaryPair(self, x1, x2, columns, diag, pins)
+
+
+def _differences(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+    return u1 - u2 if diag else u1[..., :, None, :] - u2[..., None, :, :]
+
+
+@cache
+def _mask(columns: tuple[int, ...], dim: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor([column in columns for column in range(dim)], device=device)
+
+
+class _StationaryPair:
+    """Every derivative is the values' correlation times ratios, so one exponential serves them all."""
+
+    def __init__(
+        self, factor: Stationary, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin]
+    ) -> None:
+        self.factor, self.x1, self.x2, self.columns, self.diag = factor, x1, x2, columns, diag
+        origin = x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
+        for pin in pins:
+            origin = torch.where(_mask(pin.columns, x1.shape[-1], x1.device), pin.site, origin)
+        u1, same = (x1 - origin) / factor.lengthscale, x2 is x1
+        u2 = u1 if same else (x2 - origin) / factor.lengthscale
+        if diag and same:
+            self.unpinned = u1.new_ones(u1.shape[:-1])
+        else:
+            self.unpinned = factor.correlation(first := take(u1, columns), first if same else take(u2, columns), diag)
+        self.pins, self.pinned_columns = [], tuple[int, ...]()
+        for own, _ in pins:
+            a1 = take(u1, own)
+            a2 = a1 if same else take(u2, own)
+            self.pins.append((own, a1, a2, factor.leak(a1, a2, diag)))
+            self.pinned_columns += own
+        self._column_ratios: dict[tuple[int, int, int], Tensor] = {}
+        self._products: dict[tuple[Wrt, Wrt], Tensor] = {}
+
+    def _ratio(self, column: int, wrt1: Wrt, wrt2: Wrt) -> Tensor:
+        _, order1, order2 = key = column, wrt1.count(column), wrt2.count(column)
+        if key not in self._column_ratios:
+            left, right = as_pair(self.x1[..., column], self.x2[..., column], self.diag)
+            length = self.factor.lengthscale[..., column] if self.diag else self.factor.lengthscale[..., column, None]
+            ratio = self.factor.ratio(order1 + order2, (left - right) / length)
+            self._column_ratios[key] = ratio * ((-1) ** order2 / length ** (order1 + order2))
+        return self._column_ratios[key]
+
+    def _pinned(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
+        product, sign = self.unpinned, 1
+        for columns, a1, a2, leak in self.pins:
+            own1, own2 = restrict(wrt1, columns), restrict(wrt2, columns)
+            if own1 or own2:
+                slopes = self.factor.slopes(a1, columns, own1), self.factor.slopes(a2, columns, own2)
+                ends = mul(*as_pair(*slopes, self.diag))
+                between = reduce(mul, [self._ratio(column, own1, own2) for column in {*own1, *own2}])
+                product = product * (between - ends - ends * leak)
+            else:
+                spare = product is not self.unpinned and not (product.requires_grad or leak.requires_grad)
+                product, sign = product.mul_(leak) if spare else product * leak, -sign
+        return product if sign > 0 else product.neg_()
+
+    def __call__(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
+        key = restrict(wrt1, self.pinned_columns), restrict(wrt2, self.pinned_columns)
+        if key not in self._products:
+            self._products[key] = self._pinned(*key)
+        product = self._products[key]
+        for column in sorted({*wrt1, *wrt2}.intersection(self.columns).difference(self.pinned_columns)):
+            product = product * self._ratio(column, wrt1, wrt2)
+        return product
+
+
+class Opaque(Factor):
+    """Any covariance of one column, known only by its values: `function(x1, x2, diag)`."""
+
+    max_order = 0
+
+    def __init__(self, column: int, name: str, function: Callable[[Tensor, Tensor, bool], Tensor]) -> None:
+        self.columns, self.name, self.function = (column,), name, function
+
+    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+        x1, x2 = take(x1, columns), take(x2, columns)
+        covariance = self.function(x1, x2, diag)
+        for pin in pins:
+            site = take(pin.site, columns)
+            weights = self.function(x1, site, False) / self.function(site, site, False)
+            covariance = covariance - inner(weights, self.function(x2, site, False), diag)
+        return lambda wrt1, wrt2: covariance

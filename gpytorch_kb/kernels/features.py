@@ -1,0 +1,51 @@
+"""Random Fourier features of a product kernel, with their derivatives."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.factors import Factor, Stationary
+from gpytorch_kb.kernels.warp import Warp, Warped
+
+WIDENINGS = (1.0, 1.0, 1.15, 1.3, 1.6, 2.0, 3.0, 4.5)
+"""What runs leave uncertain lies in the spectrum's far tail, which plain sampling misses. These widen the draws."""
+
+
+class FourierFeatures:
+    """`count` functions whose inner product is, on average over seeds, the unconditioned kernel."""
+
+    def __init__(self, factors: Sequence[Factor], warp: Warp | None, count: int, seed: int) -> None:
+        stationary = [factor for factor in factors if isinstance(factor, Stationary)]
+        if others := [factor.name for factor in factors if factor not in stationary]:
+            raise NotImplementedError(f"Sample paths need RBF or Matern factors, not the {others[0]} kernel.")
+        dim = stationary[0].lengthscale.shape[-1]
+        uniform = SobolEngine(dim + 1, scramble=True, seed=seed).draw(count // 2, dtype=torch.float64)
+        widenings = uniform.new_tensor(WIDENINGS)
+        chosen = widenings[(uniform[:, :1] * len(widenings)).long()]
+        normal = (chosen * torch.special.ndtri(uniform[:, 1:].clamp(1e-9, 1 - 1e-9))).clamp(-20, 20)
+        squares = normal.square().sum(1, keepdim=True)
+        oversampling = (squares * (1 - widenings**-2) / 2 - dim * widenings.log()).exp().mean(1)
+        self.warp, parts = warp, []
+        for factor in stationary:
+            own = factor.lengthscale.new_tensor([column in factor.columns for column in range(dim)])
+            tails = torch.special.log_ndtr(-normal.abs()).exp().to(own)
+            parts.append(own * normal.sign().to(own) * factor.frequencies(tails) / factor.lengthscale)
+        self.frequencies = sum(parts[1:], parts[0]).detach()
+        self.amplitudes = (len(normal) * oversampling).rsqrt().to(self.frequencies)
+
+    def _stationary(self, x: Tensor, wrt: Wrt) -> Tensor:
+        angles = x @ self.frequencies.mT + len(wrt) * math.pi / 2
+        scale = self.amplitudes * self.frequencies[..., None, :, list(wrt)].prod(-1)
+        return torch.cat([scale * angles.sin(), scale * angles.cos()], -1)
+
+    def __call__(self, x: Tensor, wrt: Wrt) -> Tensor:
+        """The `... x n x count` derivatives `wrt` of the features at `... x n x d` points."""
+        if self.warp is None:
+            return self._stationary(x, wrt)
+        warped = Warped(self.warp, x)
+        terms = [scale[..., None] * self._stationary(warped.points, lower) for lower, scale in warped.terms(wrt)]
+        return sum(terms[1:], terms[0])

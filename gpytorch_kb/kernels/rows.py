@@ -1,0 +1,95 @@
+"""Rows of a covariance matrix. Each is a derivative of the simulator at a point."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpytorch_kb.inputs import Wrt
+
+
+class Segment(NamedTuple):
+    """One derivative at `... x n x d` points. Segments that hold the same tensor share their work."""
+
+    points: Tensor
+    wrt: Wrt = ()
+    known: Tensor | None = None
+    """The boundaries' values at the points' projections, for a caller that already has them."""
+    warped: Any = None
+    """The points after a kernel's warp, once that kernel has located them."""
+
+
+Rows = Sequence[Segment]
+Pair = Callable[[Wrt, Wrt], Tensor]
+"""The covariance between two fixed sets of points, as a function of the derivative taken at each."""
+
+
+def broadcast(*shapes: Sequence[int]) -> torch.Size:
+    """As `torch.broadcast_shapes`, which is slow, and imports SymPy."""
+    return torch.Size(np.broadcast_shapes(*shapes))
+
+
+def with_gradients(points: Tensor) -> list[Segment]:
+    """The value, then each slope."""
+    return [Segment(points), *(Segment(points, (column,)) for column in range(points.shape[-1]))]
+
+
+def shared(points: Tensor, rows: Rows) -> Tensor:
+    """The tensor in which the rows already hold these points, if they do."""
+    return next((segment.points for segment in rows if torch.equal(segment.points, points)), points)
+
+
+@cache
+def restrict(wrt: Wrt, columns: tuple[int, ...]) -> Wrt:
+    return tuple(column for column in wrt if column in columns)
+
+
+def take(points: Tensor, columns: Sequence[int]) -> Tensor:
+    """The given increasing columns, as a view where they are adjacent."""
+    if len(columns) == points.shape[-1]:
+        return points
+    if columns[-1] - columns[0] + 1 == len(columns):
+        return points[..., columns[0] : columns[-1] + 1]
+    return points[..., list(columns)]
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum over the last dimension, which costs nothing if that has one entry."""
+    return values.squeeze(-1) if values.shape[-1] == 1 else values.sum(-1)
+
+
+def inner(left: Tensor, right: Tensor, diag: bool) -> Tensor:
+    """Dot products of the rows of `left` and `right`: all pairs, or row by row."""
+    return total(left * right) if diag else left @ right.mT
+
+
+def as_pair(left: Tensor, right: Tensor, diag: bool) -> tuple[Tensor, Tensor]:
+    """Two `... x n` vectors, shaped to broadcast over all pairs, or row by row."""
+    return (left, right) if diag else (left[..., :, None], right[..., None, :])
+
+
+def join(parts: Sequence[Tensor], dim: int, event_dims: int = 2) -> Tensor:
+    """Concatenate along an event dimension, broadcasting the batch dimensions."""
+    if len(parts) == 1:
+        return parts[0]
+    batches = {part.shape[:-event_dims] for part in parts}
+    if len(batches) > 1:
+        batch = broadcast(*batches)
+        parts = [part.expand(*batch, *part.shape[-event_dims:]) for part in parts]
+    return torch.cat(list(parts), dim)
+
+
+def row_kronecker(factors: Sequence[Tensor]) -> Tensor:
+    """The Kronecker product of the last dimensions, with the last factor fastest."""
+    product = factors[0]
+    for factor in factors[1:]:
+        product = (product[..., :, None] * factor[..., None, :]).flatten(-2)
+    return product
+
+
+def pad_one(weights: Tensor) -> Tensor:
+    """A leading 1 in the last dimension: the weight of the projection that moves nothing."""
+    return torch.nn.functional.pad(weights, (1, 0), value=1.0)

@@ -1,0 +1,189 @@
+"""Conditioning the covariance of one block of columns on the sites in it."""
+
+import copy
+from abc import ABC, abstractmethod
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.boundaries.layout import Block
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.factors import Factor, Pin, Stationary
+from gpytorch_kb.kernels.rows import Pair, as_pair, inner, take, total
+
+
+class Sites(ABC):
+    """The `p` sites of a block, at the full-width `... x p x d` points `locations`."""
+
+    def __init__(self, factor: Factor, block: Block, locations: Tensor) -> None:
+        self.factor, self.block, self.columns, self.locations = factor, block, block.columns, locations
+        self.orders = [site.wrt for site in block.sites]
+
+    @property
+    @abstractmethod
+    def root(self) -> Tensor:
+        """A lower triangular square root of the sites' `... x p x p` covariance."""
+
+    @abstractmethod
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor: ...
+
+    @abstractmethod
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair: ...
+
+    def _hits(self, x: Tensor, wrt: Wrt) -> Tensor:
+        """Which site, if any, each row is: `... x n x p`."""
+        there = take(x, self.columns)[..., :, None, :] == take(self.locations, self.columns)[..., None, :, :]
+        return there.all(-1) & x.new_tensor([order == wrt for order in self.orders], dtype=torch.bool)
+
+    def weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        """The `... x n x p` kriging weights of the derivative `wrt` on the sites."""
+        weights, hits = self._weights(x, wrt), self._hits(x, wrt)
+        return _settle(weights, hits.any(-1, keepdim=True), hits) if hits.any() else weights
+
+    def residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        """The covariance that the sites leave."""
+        pair = self._residual(x1, x2, diag)
+        on_site = cache(lambda x, wrt: self._hits(x, wrt).any(-1))
+
+        @cache
+        def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
+            on1, on2 = as_pair(on_site(x1, wrt1), on_site(x2, wrt2), diag)
+            return _settle(pair(wrt1, wrt2), on1 | on2, 0.0) if on1.any() or on2.any() else pair(wrt1, wrt2)
+
+        return covariance
+
+
+def _settle(values: Tensor, where: Tensor, exact: Tensor | float) -> Tensor:
+    """Remove round-off where the answer is known exactly, and keep the gradient."""
+    return torch.where(where, values - values.detach() + exact, values)
+
+
+class OneSite(Sites):
+    """The value at one site, under a stationary kernel: the papers' case, in closed form."""
+
+    factor: Stationary
+
+    @property
+    def root(self) -> Tensor:
+        return self.locations.new_ones(1, 1)
+
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        offsets = self.factor.offsets(x, self.locations, self.columns)
+        weights = self.factor.log_correlation(offsets).sum(-1, keepdim=True).exp()
+        return weights * self.factor.slopes(offsets, self.columns, wrt)[..., None] if wrt else weights
+
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        return self.factor.pair(x1, x2, self.columns, diag, [Pin(self.columns, self.locations)])
+
+    weights, residual = _weights, _residual  # Already exact on the site.
+
+
+class AnchoredSites(Sites):
+    """Any sites. Where it matters, points are first pinned to their nearest value site, to avoid cancellation."""
+
+    def _at_sites(self, pair: Pair, wrt: Wrt) -> Tensor:
+        by_order = {order: pair(wrt, order) for order in set(self.orders)}
+        if len(by_order) == 1:
+            return by_order[self.orders[0]]
+        return torch.stack([by_order[order][..., s] for s, order in enumerate(self.orders)], -1)
+
+    @cached_property
+    def root(self) -> Tensor:
+        pair = self.factor.pair(self.locations, self.locations, self.columns, False)
+        rows = {order: self._at_sites(pair, order) for order in set(self.orders)}
+        covariance = torch.stack([rows[order][..., s, :] for s, order in enumerate(self.orders)], -2)
+        for nugget in (0.0, 1e-14, 1e-12, 1e-10) if isinstance(self.factor, Stationary) else (0.0,):
+            diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+            root, failed = torch.linalg.cholesky_ex(covariance + torch.diag_embed(nugget * diagonal))
+            if not failed.any():
+                return root
+        raise ValueError(
+            f"The {self.factor.name} kernel cannot take independent values at the boundaries "
+            f"{[site.location for site in self.block.sites]} of columns {self.columns}. Use another kernel there."
+        )
+
+    def _nearest(self, x: Tensor) -> list[tuple[int, Tensor]]:
+        """Each value site, with a `... x n` mask of the points nearest to it. None if plain subtraction will do."""
+        anchors = [s for s, order in enumerate(self.orders) if not order]
+        if not anchors or not isinstance(self.factor, Stationary):
+            return []
+        with torch.no_grad():
+            gaps = take(x, self.columns)[..., :, None, :] - take(self.locations, self.columns)[..., None, :, :]
+            squared = total((gaps / take(self.factor.lengthscale, self.columns)[..., None, :]).square())
+            variance = squared.clamp_max(1).prod(-1)  # Roughly.
+            if not ((variance > 0) & (variance < 1e-7)).any():
+                return []
+            nearest = squared[..., anchors].argmin(-1)
+        return [(s, nearest == k) for k, s in enumerate(anchors)]
+
+    def _anchored(self, x1: Tensor, x2: Tensor, diag: bool, nearest: list[tuple[int, Tensor]]) -> Pair:
+        """The covariance of x2 with what is left at x1 once its nearest value site is known."""
+        pairs = [
+            (mask, self.factor.pair(x1, x2, self.columns, diag, [Pin(self.columns, self.locations[..., [s], :])]))
+            for s, mask in nearest
+        ]
+        if not pairs:
+            return self.factor.pair(x1, x2, self.columns, diag)
+
+        def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
+            chosen = pairs[0][1](wrt1, wrt2)
+            for mask, pair in pairs[1:]:
+                chosen = torch.where(mask if diag else mask[..., None], pair(wrt1, wrt2), chosen)
+            return chosen
+
+        return covariance
+
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        anchors = self._nearest(x)
+        left = self._at_sites(self._anchored(x, self.locations, False, anchors), wrt)
+        if self.root.ndim == 2:  # One solve, in place of one for each t-batch.
+            weights = torch.cholesky_solve(left.flatten(0, -2).T, self.root).T.reshape(left.shape)
+        else:
+            weights = torch.cholesky_solve(left.mT, self.root).mT
+        if nearest := dict(anchors):
+            none = torch.zeros_like(next(iter(nearest.values())))
+            masks = torch.stack([nearest.get(s, none) for s in range(len(self.orders))], -1)
+            direct = self.factor.pair(x, self.locations, self.columns, False)(wrt, ())
+            weights = weights + masks * direct / self.root.square().sum(-1)[..., None, :]
+        return weights
+
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        anchors = self._nearest(x1)
+        anchored, to_sites = self._anchored(x1, x2, diag, anchors), self._anchored(x1, self.locations, False, anchors)
+        weights = cache(lambda wrt: self._weights(x2, wrt))
+        return lambda wrt1, wrt2: anchored(wrt1, wrt2) - inner(self._at_sites(to_sites, wrt1), weights(wrt2), diag)
+
+
+class SlackSites(Sites):
+    """Sites that still hold exactly, but of whose values a `share` fades within a thin layer.
+
+    What fades becomes variance. With a share of 1, beyond the layer, this is the unconditioned kernel.
+    """
+
+    def __init__(self, full: Sites, layer: Sites, share: Tensor) -> None:
+        super().__init__(full.factor, full.block, full.locations)
+        self.full, self.layer, self.share = full, layer, share
+
+    @property
+    def root(self) -> Tensor:
+        return self.full.root
+
+    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+        return torch.lerp(self.full.weights(x, wrt), self.layer.weights(x, wrt), self.share)
+
+    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+        @cache
+        def faded(x: Tensor, wrt: Wrt) -> Tensor:
+            return self.share * (self.full.weights(x, wrt) - self.layer.weights(x, wrt)) @ self.root
+
+        residual = self.full.residual(x1, x2, diag)
+        return cache(lambda wrt1, wrt2: residual(wrt1, wrt2) + inner(faded(x1, wrt1), faded(x2, wrt2), diag))
+
+    weights, residual = _weights, _residual  # Both parts are already exact on the sites.
+
+
+def with_lengthscale(factor: Stationary, lengthscale: Tensor) -> Stationary:
+    changed = copy.copy(factor)
+    changed.lengthscale = lengthscale
+    return changed

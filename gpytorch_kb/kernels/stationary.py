@@ -1,0 +1,151 @@
+"""The stationary kernels, with their derivatives in closed form. A new one is a class and an entry in `KERNELS`."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.polynomial import Polynomial
+from scipy.special import stdtrit
+from torch import Tensor
+
+from gpytorch_kb.kernels.factors import Stationary
+from gpytorch_kb.kernels.rows import inner, total
+
+
+class Gaussian(Stationary):
+    """exp(-offset^2 / 2) in each column: the RBF kernel."""
+
+    name, max_order = "RBF", math.inf
+
+    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+        if diag or u1.shape[-1] == 1:
+            return (-0.5 * (total((u1 - u2).square()) if diag else (u1 - u2.mT).square())).exp_()
+        # One matrix product gives all the squared distances. Centring keeps its terms small.
+        centre = u2.detach().mean(-2, keepdim=True)
+        first = _with_half_squares(u1 - centre)
+        centred, half, ones = first if u2 is u1 else _with_half_squares(u2 - centre)
+        return (torch.cat(first, -2).mT @ torch.cat([centred, ones, half], -2)).exp_()
+
+    def log_correlation(self, offset: Tensor) -> Tensor:
+        return -0.5 * offset.square()
+
+    def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
+        large = not diag and a1.shape[-1] == 1 and a1.numel() * a2.shape[-2] > 100_000
+        if large and (largest := (a1.abs().max() * a2.abs().max()).item()) < 4:
+            # Taylor's series, as one matrix product, is three times as quick as expm1.
+            count = next(n for n in range(1, 40) if largest**n < 1e-17 * math.factorial(n + 1))
+            divided = a2 / torch.arange(-1, -count - 1, -1).to(a2)
+            return a1.expand(*a1.shape[:-1], count).cumprod(-1) @ divided.cumprod(-1).mT
+        # On opposite sides of a site this could overflow. By then the correlation is below exp(-600).
+        return inner(a1, -a2, diag).clamp_max_(300).expm1_()
+
+    def ratio(self, order: int, offset: Tensor) -> Tensor:
+        below: Tensor | float = 1.0
+        current = -offset
+        for degree in range(1, order):  # Hermite's recurrence, with alternating signs.
+            below, current = current, -offset * current - degree * below
+        return current
+
+    def frequencies(self, probability: Tensor) -> Tensor:
+        return torch.special.ndtri(probability)
+
+
+def _with_half_squares(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    half = -0.5 * u.mT.square().sum(-2, keepdim=True)
+    return u.mT, half, torch.ones_like(half)
+
+
+class Matern(Stationary):
+    """p(r) exp(-r) in each column, with r = sqrt(2 nu) |offset| and p a polynomial."""
+
+    def __init__(self, columns: Sequence[int], lengthscale: Tensor, nu: float) -> None:
+        super().__init__(columns, lengthscale)
+        self.nu, self.rate = nu, math.sqrt(2 * nu)
+        self.name, self.max_order = f"Matern {2 * nu:g}/2", int(nu)
+
+    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+        left, right = (u1, u2) if diag else (u1[..., :, None, :], u2[..., None, :, :])
+        return _MaternProduct.apply(left, right, self)
+
+    def distance(self, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """r and its slope. Unlike abs, this picks a side at zero, so that autograd is right there."""
+        slope = offset.new_tensor(self.rate).copysign(offset.detach())
+        return offset * slope, slope
+
+    def log_correlation(self, offset: Tensor) -> Tensor:
+        r, _ = self.distance(offset)
+        return torch.log1p(r * _horner(_matern_polynomial(self.nu, 0)[1:] or (0.0,), r)) - r
+
+    def ratio(self, order: int, offset: Tensor) -> Tensor:
+        r, slope = self.distance(offset)
+        return (
+            _horner(_matern_polynomial(self.nu, order), r) / _horner(_matern_polynomial(self.nu, 0), r) * slope**order
+        )
+
+    def frequencies(self, probability: Tensor) -> Tensor:
+        return torch.from_numpy(stdtrit(2 * self.nu, probability.cpu().numpy())).to(probability)
+
+
+@cache
+def _matern_polynomial(nu: float, order: int) -> tuple[float, ...]:
+    """The coefficients of q, lowest first, where q(r) exp(-r) is the `order`-th derivative in r."""
+    polynomial = Polynomial([1, 1, 1 / 3][: int(nu) + 1])
+    for _ in range(order):
+        polynomial = polynomial.deriv() - polynomial
+    return tuple(np.real(polynomial.coef).tolist())
+
+
+def _horner(coefficients: Sequence[float], r: Tensor) -> Any:
+    value: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        value = (value * r).add_(coefficient)
+    return value
+
+
+def _column_chunks(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Columns first, and as many at a time as fit in the cache."""
+    size = max(1, 40_000 * left.shape[-1] // max(1, torch.broadcast_tensors(left, right)[0].numel()))
+    left, right = (side[(None,) * (max(left.ndim, right.ndim) - side.ndim)] for side in (left, right))
+    left, right = left.movedim(-1, 0).contiguous(), right.movedim(-1, 0).contiguous()
+    return list(zip(left.split(size), right.split(size), strict=True))
+
+
+class _MaternProduct(torch.autograd.Function):
+    """Keeps one matrix in memory, where autograd would keep several for each column."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, factor: Matern) -> Tensor:
+        total: Any = None
+        product: Any = None
+        for u1, u2 in _column_chunks(factor.rate * left, factor.rate * right):
+            r = (u1 - u2).abs_()
+            polynomial = _horner(_matern_polynomial(factor.nu, 0), r) if factor.nu > 1 else torch.ones_like(r)
+            r, polynomial = (r[0], polynomial[0]) if len(r) == 1 else (r.sum(0), polynomial.prod(0))
+            total, product = (r, polynomial) if total is None else (total.add_(r), product.mul_(polynomial))
+        correlation = total.neg_().exp_().mul_(product).nan_to_num_(0.0)  # Zero times an overflow is zero.
+        ctx.save_for_backward(left, right, correlation)
+        ctx.factor = factor
+        return correlation
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        left, right, correlation = ctx.saved_tensors
+        weighted = upstream * correlation
+        to_left, to_right = [], []
+        for u1, u2 in _column_chunks(left, right):
+            slopes = weighted * ctx.factor.ratio(1, u1 - u2)
+            to_left.append(slopes.sum_to_size(u1.shape))
+            to_right.append(slopes.sum_to_size(u2.shape))
+        first, second = (torch.cat(parts).movedim(0, -1) for parts in (to_left, to_right))
+        return first.reshape(left.shape), -second.reshape(right.shape), None
+
+
+KERNELS: dict[str, Callable[..., Stationary]] = {
+    "rbf": Gaussian,
+    "matern52": partial(Matern, nu=2.5),
+    "matern32": partial(Matern, nu=1.5),
+}
+"""Each takes the columns and the lengthscale. Saved models refer to them by place, so add new ones last."""

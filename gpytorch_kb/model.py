@@ -1,0 +1,246 @@
+"""The ready-made emulator."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
+from gpytorch_kb.boundaries.layout import Layout
+from gpytorch_kb.data.runs import Derivatives, Runs
+from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.hosts.exact_gp import ExactModel
+from gpytorch_kb.hosts.own_kernel import GivenKernel
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Column,
+    Names,
+    Wrt,
+    as_bounds,
+    as_points,
+    as_tensor,
+    as_wrt,
+    column_names,
+    in_column_order,
+)
+from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.processes.prediction import Prediction, block_size, predict
+from gpytorch_kb.state import files
+from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.state.stored import StoredHyperparameters
+
+
+class KnownBoundaryGP(ExactModel):
+    """An emulator that is exact on known boundaries and uses any derivatives observed.
+
+    It is a single-output BoTorch model and a GPyTorch `ExactGP`, in float64. Everything passed in
+    or returned is in the simulator's own units. Data may be tensors, arrays, lists or pandas objects.
+
+    Args:
+        train_X: The `n x d` inputs of the runs, or None. A data frame's column names are kept.
+        train_Y: The `n` or `n x 1` outputs, or None.
+        boundaries: Any number of `KnownBoundary` objects.
+        bounds: The `2 x d` box of interest. Default: the box around the runs and the boundaries.
+        train_Yvar: None for a deterministic simulator, the outputs' noise variances, or "infer".
+        train_dY: The exact `n x d` gradients at `train_X`, with NaN for a partial not observed.
+        derivatives: `Derivatives` of any order at any sites, exact or noisy.
+        kernel: "rbf", "matern52" or "matern32" for that stationary kernel. "auto" chooses one, and
+            learns a warp unless the lengthscale is fixed. Or a GPyTorch kernel over raw inputs that
+            `BoundaryAdjustedKernel` accepts: `fit` trains a copy, apart from any parameter that is frozen.
+        trend: "constant" or "linear", with coefficients under a flat prior; or a known number or
+            function from `m x d` tensors to `m` values.
+        lengthscale: Fixes it: a number or `d` of them, in GPyTorch's convention (theta / sqrt(2)).
+        outputscale: Fixes the prior variance.
+        **learnt: Fixes whatever else `hyperparameters` reports: `warp`, `slack`, `noise` and `calibration`.
+
+    Example:
+        >>> import torch
+        >>> X = torch.rand(12, 2, dtype=torch.float64)
+        >>> edge = KnownBoundary({0: 0.0}, lambda x: x[:, 1].cos())
+        >>> model = KnownBoundaryGP(X, X.sum(1).cos(), [edge], bounds=[[0, 0], [1, 1]]).fit()
+        >>> round(model.predict([[0.0, 0.0]]).mean.item(), 9)
+        1.0
+    """
+
+    @outside_inference_mode
+    def __init__(
+        self,
+        train_X: ArrayLike,
+        train_Y: ArrayLike,
+        boundaries: Iterable[KnownBoundary] = (),
+        *,
+        bounds: ArrayLike = None,
+        train_Yvar: ArrayLike = None,
+        train_dY: ArrayLike = None,
+        derivatives: Iterable[Derivatives] = (),
+        kernel: str | Kernel = "auto",
+        trend: str | float | Callable[[Tensor], Tensor] = "constant",
+        lengthscale: ArrayLike = None,
+        outputscale: float | None = None,
+        **learnt: Any,
+    ) -> None:
+        given = {"lengthscale": lengthscale, "outputscale": outputscale, **learnt}
+        if isinstance(train_X, Tensor) and train_X.ndim == 3:
+            options = {"bounds": bounds, "derivatives": derivatives, "kernel": kernel, "trend": trend, **given}
+            folds = _folds(train_X, train_Y=train_Y, train_Yvar=train_Yvar, train_dY=train_dY)
+            super().__init__([type(self)(boundaries=boundaries, **fold, **options) for fold in folds])
+            return
+        given = {name: value for name, value in given.items() if value is not None}
+        extras = list(derivatives) if isinstance(derivatives, Iterable) else [derivatives]
+        if not all(isinstance(extra, Derivatives) for extra in extras):
+            raise TypeError(
+                "derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY."
+            )
+        names = column_names(train_X) or column_names(bounds) or next((e.names for e in extras if e.names), None)
+        if train_X is None:
+            train_X = _no_inputs(bounds, extras, lengthscale, names)
+        if "noise" in given and train_Yvar is not None and not isinstance(train_Yvar, str):
+            raise ValueError("Both noise and train_Yvar state the noise variance. Give one of them.")
+        train_Yvar = "infer" if "noise" in given and train_Yvar is None else train_Yvar
+        runs = Runs.checked(train_X, train_Y, train_Yvar, train_dY, None, names)
+        dim, device = runs.X.shape[1], runs.X.device
+        runs = replace(runs, derivatives=tuple(extra.resolved(dim, names, device) for extra in extras))
+        box = None if bounds is None else as_bounds(bounds, dim, names, runs.sites).to(device)
+        own_kernel = GivenKernel(kernel, runs.X) if isinstance(kernel, Kernel) else None
+        if own_kernel and own_kernel.sets_variance:
+            given.setdefault("outputscale", 1.0)
+        inferred = isinstance(train_Yvar, str)
+        stated = runs.variance if len(runs.X) or train_Yvar is None or inferred else as_tensor(train_Yvar, "train_Yvar")
+        new_variance = math.nan if inferred else stated.mean().nan_to_num(0).item()
+        spread = 1.0 if outputscale is None else as_tensor(outputscale, "outputscale").abs().max().sqrt().item() or 1.0
+        layout = Layout(resolve_boundaries(boundaries, dim, names), bool(own_kernel and own_kernel.separate))
+        data = TrainingData.gather(runs, layout, trend, box, names, new_variance, spread)
+        if lengthscale is not None:
+            given["lengthscale"] = in_column_order(lengthscale, "lengthscale", names)
+        stored = StoredHyperparameters.from_arguments(data.scales, own_kernel or str(kernel), inferred, given)
+        # A kernel that does not suit the boundaries or the derivatives is refused here.
+        stored.read().prior(data).kernel.locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
+        super().__init__(ModelState(data, stored))
+
+    @property
+    def bounds(self) -> Tensor:
+        """The `2 x d` box of interest."""
+        return self.state.data.scales.bounds.clone()
+
+    @property
+    def boundaries(self) -> tuple[KnownBoundary, ...]:
+        """The boundaries, with their columns as indices."""
+        return self.state.data.layout.given
+
+    @property
+    def input_names(self) -> Names:
+        """The columns' names, if the inputs came as a data frame."""
+        return self.state.data.names
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """`kernel`, `lengthscale`, `outputscale` and `calibration` in raw units, with any `warp`, `slack` and `noise`.
+
+        `KnownBoundaryGP(X, Y, boundaries, **model.hyperparameters)` needs no fit.
+        """
+        return self.state.stored.as_arguments(with_noise=math.isnan(self.state.data.new_variance))
+
+    @outside_inference_mode
+    def fit(self) -> Self:
+        """Estimate whatever was not fixed, and return the model. It is deterministic, and starts afresh each time."""
+        for model in self.folds or [self]:
+            model._adopt(model.state.fitted())
+        return self.eval()
+
+    def custom_fit(self, mll: Any, **ignored: Any) -> Any:
+        """What `fit_gpytorch_mll` calls. It is `fit`."""
+        self.fit()
+        return mll.eval()
+
+    @outside_inference_mode
+    def _predict(self, state: ModelState, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
+        data, process = state.data, state.trained_process()
+        X = as_points(X, "X", data.boundaries.dim, data.names, copy=False).to(data.runs.X)
+        block = block_size(process.size, data.projected_coordinates)
+        return predict(process, X, wrts, full_cov, block, state.degrees_of_freedom(process))
+
+    def predict(self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False) -> Prediction:
+        """Predict the simulator, or its derivative `wrt`, at `m x d` points.
+
+        Args:
+            X: Any number of points. A data frame's columns are matched by name.
+            wrt: The columns differentiated: `(2,)` is a slope, `(0, 0)` a curvature.
+            full_cov: Also give the `m x m` joint covariance.
+
+        Returns:
+            A `Prediction` of `m` detached values. Use `posterior` for autograd.
+        """
+        state = self.state
+        found = self._predict(state, X, [as_wrt(wrt, state.data.boundaries.dim, state.data.names)], full_cov)
+        return Prediction(found.mean[..., 0], found.variance[..., 0], found.covariance, found.degrees_of_freedom)
+
+    def predict_gradient(self, X: ArrayLike, full_cov: bool = False) -> Prediction:
+        """Predict the gradient at `m x d` points: `m x d` moments, and with `full_cov` an `md x md` covariance."""
+        return self._predict(self.state, X, [(column,) for column in range(self.state.data.boundaries.dim)], full_cov)
+
+    @outside_inference_mode
+    def condition_on_observations(  # type: ignore[override]
+        self, X: ArrayLike, Y: ArrayLike, noise: ArrayLike = None, dY: ArrayLike = None
+    ) -> Self:
+        """A new model that has also seen these runs, with the hyperparameters unchanged. It costs O(n^2).
+
+        Args:
+            X: The `q x d` inputs.
+            Y: The `q` or `q x 1` outputs. With leading dimensions on either, the result is a batch of fantasy models.
+            noise: The outputs' variances, shaped like `Y`. Default: the model's own noise.
+            dY: The `q x d` gradients, with NaN for a partial not observed.
+        """
+        data = self.state.data
+        if self.state.fantasies or any(isinstance(part, Tensor) and part.ndim > 2 for part in (X, Y, noise)):
+            X = self._points(X)
+            return self._with_fantasy(X, Y, noise, dY) if X.shape[-2] else self.subset_output([0])
+        more = Runs.checked(X, Y, noise, dY, data.boundaries.dim, data.names, ("X", "Y", "noise", "dY"))
+        if noise is None:
+            more.variance.fill_(data.new_variance)
+        return self.from_state(self.state.with_runs(more))
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the model to one file, atomically. The file holds numbers and text, and no code."""
+        files.save(self.state, path)
+
+    @classmethod
+    @outside_inference_mode
+    def load(
+        cls,
+        path: str | os.PathLike,
+        boundaries: Iterable[KnownBoundary] = (),
+        trend: Callable[[Tensor], Tensor] | None = None,
+        kernel: Kernel | None = None,
+    ) -> Self:
+        """Read a saved model. Pass its boundaries, and any function or module that was its trend or kernel.
+
+        All are checked. The kernel need only be built in the same way: the file holds its parameters.
+        """
+        build = (lambda like: GivenKernel(kernel, like)) if isinstance(kernel, Kernel) else None
+        return cls.from_state(files.load(path, boundaries, trend, build))
+
+
+def _folds(train_X: Tensor, **data: Any) -> list[dict[str, Any]]:
+    """The arguments of each of the models that BoTorch's `batch_cross_validation` asks for."""
+    if getattr(data["train_Y"], "shape", None) != (*train_X.shape[:2], 1):
+        raise ValueError(
+            f"train_X has shape {tuple(train_X.shape)}. It needs (n, d), or folds with a folds x n x 1 train_Y."
+        )
+    batched = {name: value for name, value in {"train_X": train_X, **data}.items() if getattr(value, "ndim", 0) == 3}
+    return [data | {name: value[fold] for name, value in batched.items()} for fold in range(len(train_X))]
+
+
+def _no_inputs(bounds: ArrayLike, derivatives: list[Derivatives], lengthscale: ArrayLike, names: Names) -> Tensor:
+    """An empty `0 x d` table, where something says what d is."""
+    if bounds is not None:
+        return as_bounds(bounds, None, names)[:0]
+    if derivatives:
+        return derivatives[0].X[:0]
+    if lengthscale is not None and (lengths := as_tensor(lengthscale, "lengthscale")).ndim:
+        return lengths.new_empty(0, lengths.numel())
+    raise ValueError("With no runs, the model needs bounds: a (2, d) box of the inputs of interest.")

@@ -1,1 +1,0 @@
-"""`KnownBoundaryGP`: its data, its fit, its predictions and its files."""

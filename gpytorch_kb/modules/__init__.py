@@ -1,1 +1,0 @@
-"""Thin GPyTorch modules over the algebra, and their link to BoTorch's transforms."""

@@ -1,0 +1,146 @@
+"""The Cholesky factor, the trend's estimate, and the Gaussian log-density with its gradient in closed form."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FIT_NUGGET = 1e-12
+"""Relative to each row's variance. Any smaller, and round-off makes the likelihood too rough to optimise."""
+LEAST_NUGGET = 1e-13
+
+
+def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, nugget: float) -> tuple[Tensor, float]:
+    """The Cholesky factor of the lower triangle plus noise, with the least nugget from `nugget` up that is sound."""
+    diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+    while nugget < 1:
+        added = nugget * variance + noise
+        root, failed = torch.linalg.cholesky_ex(covariance.diagonal_scatter(diagonal + added, dim1=-2, dim2=-1))
+        # In exact arithmetic no squared pivot is below what was added. Far below it, round-off has taken over.
+        if not failed.any() and (root.diagonal(dim1=-2, dim2=-1).square() >= 0.3 * added).all():
+            return root, nugget
+        nugget *= 10
+    raise FloatingPointError("The covariance is not finite. Check that the lengthscales and variances are reasonable.")
+
+
+def whiten(root: Tensor, cross: Tensor) -> Tensor:
+    """`cross @ root^-T`. An unbatched factor is never expanded over the batch."""
+    if root.ndim == 2:
+        flat = cross.flatten(0, -2) if cross.ndim > 1 else cross[None]
+        return torch.linalg.solve_triangular(root, flat.mT, upper=False).mT.reshape(cross.shape)
+    return torch.linalg.solve_triangular(root, cross.mT, upper=False).mT
+
+
+def times(matrix: Tensor, vector: Tensor) -> Tensor:
+    return matrix @ vector if vector.ndim == 1 else torch.einsum("...mn,...n->...m", matrix, vector)
+
+
+class TrendEstimate(NamedTuple):
+    """The generalised least squares estimate of `q` coefficients. The last two fields carry no gradient."""
+
+    coefficients: Any
+    covariance: Tensor
+    log_precision: Tensor
+    rank: Tensor
+
+
+def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: Tensor | float = 0.0) -> TrendEstimate:
+    """From the whitened `... x N x q` basis and `... x N` residual.
+
+    Directions that the rows cannot identify get no variance, and so stay at their default.
+    """
+    precision = basis.mT @ basis + prior_precision * torch.eye(basis.shape[-1]).to(basis)
+    diagonal = precision.diagonal(dim1=-2, dim2=-1).detach()
+    kept = diagonal > 0
+    scale = diagonal.where(kept, 1.0)
+    log_precision = scale.log().sum(-1)
+    if precision.shape[-1] <= 1:
+        covariance = kept[..., None] / precision.where(kept[..., None], 1.0)
+    else:
+        outer = (scale[..., :, None] * scale[..., None, :]).sqrt()
+        eigenvalues = torch.linalg.eigvalsh(precision.detach() / outer)
+        kept = eigenvalues > 1e-12
+        covariance = torch.linalg.pinv(precision / outer, atol=1e-12, rtol=0.0, hermitian=True) / outer
+        log_precision = log_precision + eigenvalues.where(kept, 1.0).log().sum(-1)
+    coefficients = None if residual is None else times(covariance, times(basis.mT, residual))
+    return TrendEstimate(coefficients, covariance, log_precision, kept.sum(-1))
+
+
+def density_terms(
+    tiles: Sequence[Tensor], noise: Tensor, columns: Tensor, round_off: Tensor | float = 0.0, flat: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The parts of a Gaussian log-density, with the trend's coefficients integrated out.
+
+    At variance s, -2 log p = count log(2 pi s) + log_determinant + squares / s.
+
+    Args:
+        tiles: The lower triangle of the unit-variance covariance, row by row.
+        noise: `... x N` variances to add.
+        columns: `... x N x (1 + q)`: the observations less their mean, then the trend's basis.
+        round_off: Added to the variances before the nugget is taken from them.
+        flat: Whether the coefficients' prior is flat. Otherwise each has variance s.
+
+    Returns:
+        `squares`, `log_determinant`, and `count`: the rows, less the coefficients that a flat prior leaves to them.
+    """
+    return _DensityTerms.apply(noise, columns, round_off, flat, *tiles)
+
+
+def _places(tiles: Sequence[Tensor]) -> list[tuple[slice, slice]]:
+    count = int((2 * len(tiles)) ** 0.5)
+    edges = [0, *itertools.accumulate(tile.shape[-1] for tile in tiles[-count:])]
+    spans = [slice(*pair) for pair in itertools.pairwise(edges)]
+    return [(spans[i], spans[j]) for i in range(count) for j in range(i + 1)]
+
+
+def _assemble(tiles: Sequence[Tensor], places: list[tuple[slice, slice]]) -> Tensor:
+    matrix = tiles[0].new_zeros(*tiles[0].shape[:-2], *[places[-1][0].stop] * 2)
+    for (rows, across), tile in zip(places, tiles, strict=True):
+        matrix[..., rows, across] = tile
+    return matrix
+
+
+class _DensityTerms(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, noise: Tensor, columns: Tensor, round_off: Any, flat: bool, *tiles: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.places = _places(tiles)
+        covariance = tiles[0] if len(tiles) == 1 else _assemble(tiles, ctx.places)
+        sizes = covariance.diagonal(dim1=-2, dim2=-1).abs() + round_off
+        root, ctx.nugget = factorize(covariance, sizes, noise, FIT_NUGGET)
+        whitened = torch.linalg.solve_triangular(root, columns, upper=False)
+        observed, basis = whitened[..., 0], whitened[..., 1:]
+        trend = estimate_trend(basis, observed, float(not flat))
+        residual = observed - times(basis, trend.coefficients)
+        ctx.parts = root, residual[..., None], basis, trend.covariance, trend.coefficients[..., None]
+        squares = residual.square().sum(-1) + (not flat) * trend.coefficients.square().sum(-1)
+        determinant = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1) + trend.log_precision
+        return squares, determinant, columns.shape[-2] - flat * trend.rank
+
+    @staticmethod
+    def backward(ctx: Any, to_squares: Tensor, to_determinant: Tensor, _: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "The marginal likelihood has only a first derivative, so create_graph=True is not supported. For a "
+                "Hessian, difference the gradient, or put model.mean_module and model.covar_module in an ExactGP."
+            )
+        root, residual, basis, uncertainty, coefficients = ctx.parts
+        to_squares, to_determinant = to_squares[..., None, None], to_determinant[..., None, None]
+        solved = torch.linalg.solve_triangular(root.mT, torch.cat([residual, basis], -1), upper=True)
+        weights, solved_basis = solved[..., :1], solved[..., 1:]
+        scaled = torch.cat([to_squares * weights, to_determinant * solved_basis @ uncertainty], -1)
+        # The inverse is symmetric, and its transpose has the same memory order as the tiles.
+        to_covariance = torch.cholesky_inverse(root).mT
+        if root.ndim == 2:
+            to_covariance.addmm_(scaled, solved.mT, beta=to_determinant.item(), alpha=-1)
+        else:
+            to_covariance.mul_(to_determinant).sub_(scaled @ solved.mT)
+        diagonal = to_covariance.diagonal(dim1=-2, dim2=-1)
+        to_noise = diagonal.clone()
+        diagonal.mul_(1 + ctx.nugget)
+        to_columns = 2 * torch.cat([scaled[..., :1], scaled[..., 1:] - scaled[..., :1] * coefficients.mT], -1)
+        to_tiles = [to_covariance[..., r, c] if r == c else 2 * to_covariance[..., r, c] for r, c in ctx.places]
+        return to_noise, to_columns, None, None, *to_tiles

@@ -1,0 +1,170 @@
+"""A process conditioned on observations, one layer at a time.
+
+Each layer is a block row of one Cholesky factor and has its own batch shape. So new observations
+cost O(n^2), and a batch of fantasies never copies the training rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
+from gpytorch_kb.processes.gaussian import LEAST_NUGGET, TrendEstimate, estimate_trend, factorize, times, whiten
+from gpytorch_kb.processes.process import Moments, Paths, Process
+
+
+class _Update(NamedTuple):
+    """Rows after some of the layers, with the trend's coefficients still at their default."""
+
+    prior: Moments
+    mean: Any
+    variance: Tensor
+    basis: Tensor
+    whitened: tuple[Tensor, ...]
+
+
+class Layer(NamedTuple):
+    observed: Moments
+    values: Any
+    noise: Tensor
+    earlier: tuple[Tensor, ...]
+    root: Tensor
+    basis: Tensor
+    residual: Any
+    """Whitened, like `basis`. None, like `values`, for rows that are only planned."""
+
+
+def condition(process: Process, rows: Rows, values: Tensor | None, noise: Tensor) -> Posterior:
+    """Observe the `... x N` values of the rows, with variances `noise`. Without `values`, only variances change."""
+    before = as_posterior(process)
+    return before.given(before.at(rows, mean=values is not None), values, noise)
+
+
+def as_posterior(process: Process) -> Posterior:
+    return process if isinstance(process, Posterior) else Posterior(process)
+
+
+@dataclass(frozen=True)
+class Posterior(Process):
+    prior: Process
+    layers: tuple[Layer, ...] = ()
+    nugget: float = LEAST_NUGGET
+    trend_precision: float = 0.0
+    """Of the prior on each of the trend's coefficients. Zero is the flat prior."""
+
+    @cached_property
+    def size(self) -> int:
+        """The number of rows observed."""
+        return sum(layer.root.shape[-1] for layer in self.layers)
+
+    @cached_property
+    def trend(self) -> TrendEstimate:
+        """While there are fewer rows than coefficients, a flat prior leaves them all at their default."""
+        basis, residuals = join([layer.basis for layer in self.layers], -2), [layer.residual for layer in self.layers]
+        residual = None if any(part is None for part in residuals) else join(residuals, -1, 1)
+        enough = bool(self.trend_precision) or self.size >= basis.shape[-1]
+        return estimate_trend(enough * basis, residual, self.trend_precision)
+
+    def at(self, rows: Rows, mean: bool = True) -> Moments:
+        return self.updated(self.prior.at(rows, mean))
+
+    def updated(self, moments: Moments) -> Moments:
+        """Take the moments of the prior, or of a posterior with only the first layers, through the others."""
+        resumed = isinstance(moments.parts, _Update)
+        prior, mean, variance, basis, whitened = (
+            moments.parts if resumed else (moments, moments.mean, moments.variance, moments.basis, ())
+        )
+        for layer in self.layers[len(whitened) :]:
+            if layer.root.ndim > variance.ndim + 1:  # A batch on the left folds into one matrix product.
+                cross = self.prior.covariance(layer.observed, prior).mT
+            else:
+                cross = self.prior.covariance(prior, layer.observed)
+            for own, theirs in zip(whitened, layer.earlier, strict=True):
+                cross = cross - (theirs @ own.mT).mT
+            whitened += (new := whiten(layer.root, cross),)
+            mean = None if mean is None or layer.residual is None else mean + times(new, layer.residual)
+            # The norm is quicker, but has no second derivative at zero.
+            explained = new.square().sum(-1) if new.requires_grad else torch.linalg.vector_norm(new, dim=-1).square_()
+            variance, basis = variance - explained, basis - new @ layer.basis
+        update = _Update(prior, mean, variance, basis, whitened)
+        # The nugget is the size of the round-off in a variance.
+        variance = torch.add(variance.clamp_min(0), prior.prior_variance, alpha=self.nugget)
+        if self.layers and basis.shape[-1]:
+            mean = None if mean is None else mean + times(basis, self.trend.coefficients)
+            variance = variance + (basis @ self.trend.covariance * basis).sum(-1)
+        return Moments(prior.rows, mean, variance, prior.prior_variance, basis[..., :0], update)
+
+    def _given_trend(self, first: _Update, second: _Update) -> Tensor:
+        covariance = self.prior.covariance(first.prior, second.prior)
+        for left, right in zip(first.whitened, second.whitened, strict=True):
+            covariance = covariance - left @ right.mT
+        return covariance
+
+    def covariance(self, first: Moments, second: Moments) -> Tensor:
+        left, right = first.parts, second.parts
+        covariance = self._given_trend(left, right)
+        return covariance + left.basis @ self.trend.covariance @ right.basis.mT if self.layers else covariance
+
+    def magnitude(self, moments: Moments) -> Tensor:
+        return self.prior.magnitude(moments.parts.prior)
+
+    def given(self, moments: Moments, values: Tensor | None, noise: Tensor) -> Posterior:
+        """`condition`, for a caller that already has the rows' moments."""
+        update: _Update = moments.parts
+        covariance = self._given_trend(update, update)
+        covariance = covariance.expand(*broadcast(covariance.shape[:-2], noise.shape[:-1]), -1, -1)
+        root, nugget = factorize(covariance, self.magnitude(moments), noise, self.nugget)
+        basis = torch.linalg.solve_triangular(root, update.basis, upper=False)
+        residual = None if values is None else whiten(root, (values - update.mean)[..., None, :])[..., 0, :]
+        layer = Layer(update.prior, values, noise, update.whitened, root, basis, residual)
+        return replace(self, layers=(*self.layers, layer), nugget=nugget)
+
+    def merged(self) -> Posterior:
+        """The same process in one layer. Its rows must be unbatched, and have values."""
+        if len(self.layers) < 2:
+            return self
+        strips = [torch.cat([*layer.earlier, layer.root], 1) for layer in self.layers]
+        root = torch.cat([pad(strip, (0, self.size - strip.shape[1])) for strip in strips])
+        rows = [Segment(segment.points, segment.wrt) for layer in self.layers for segment in layer.observed.rows]
+        if not any(segment.wrt for segment in rows):
+            rows = [Segment(torch.cat([segment.points for segment in rows]))]
+        _, values, noise, _, _, basis, residual = zip(*self.layers, strict=True)
+        values, noise, residual = (torch.cat(part, -1) for part in (values, noise, residual))
+        layer = Layer(self.prior.at(rows, mean=False), values, noise, (), root, torch.cat(basis), residual)
+        return replace(self, layers=(layer,))
+
+    def paths(self, shape: torch.Size) -> Paths:
+        """Matheron's rule: a draw from the prior, corrected by kriging what it leaves of the data."""
+        draw, layers = self.prior.paths(shape), list[Layer]()
+        for layer in self.layers:
+            gaps = layer.values - draw(layer.observed.rows)
+            gaps = gaps + (layer.noise + self.nugget * layer.observed.prior_variance).sqrt() * torch.randn_like(gaps)
+            for cross, before in zip(layer.earlier, layers, strict=True):
+                gaps = gaps - times(cross, before.residual)
+            layers.append(layer._replace(residual=whiten(layer.root, gaps[..., None, :])[..., 0, :]))
+        corrected = replace(self, layers=tuple(layers))
+        return lambda rows: corrected.updated(self.prior.at(rows, mean=False)._replace(mean=draw(rows))).mean
+
+    def left_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's value less its prediction from the other groups' rows, and the variance of that, noise included.
+
+        `groups` has a whole number for each row. A row that alone identifies the trend gets NaN.
+        """
+        (layer,), trend = self.merged().layers, self.trend
+        whitened = torch.cat([(layer.residual - layer.basis @ trend.coefficients)[:, None], layer.basis], 1)
+        weights, basis = torch.linalg.solve_triangular(layer.root.T, whitened, upper=True).split([1, len(trend[1])], 1)
+        precision = torch.cholesky_inverse(layer.root).addmm_(basis @ trend.covariance, basis.T, alpha=-1)
+        identifies = precision.diagonal() * torch.linalg.vector_norm(layer.root, dim=1).square() < 1e-9
+        errors, variances, order = torch.empty_like(layer.noise), torch.empty_like(layer.noise), groups.argsort()
+        sizes = groups.bincount()[groups[order]]
+        for size in sizes.unique().tolist():
+            rows = order[sizes == size].view(-1, size)
+            covariance = torch.linalg.inv_ex(precision[rows[:, :, None], rows[:, None, :]]).inverse
+            errors[rows], variances[rows] = (covariance @ weights[rows])[..., 0], covariance.diagonal(dim1=1, dim2=2)
+        return errors.masked_fill(identifies, torch.nan), variances.masked_fill(identifies, torch.nan)

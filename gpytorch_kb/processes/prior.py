@@ -1,0 +1,128 @@
+"""The steps that have closed forms: a product prior, warped, and conditioned on whole boundaries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.kernels.factors import Factor
+from gpytorch_kb.kernels.features import FourierFeatures
+from gpytorch_kb.kernels.product import ProductCovariance, Slack, remainder, remainder_of_one
+from gpytorch_kb.kernels.rows import Rows, Segment, join
+from gpytorch_kb.kernels.warp import Warp
+from gpytorch_kb.processes.process import VARIANCE_FLOOR, Moments, Paths, Process
+from gpytorch_kb.processes.trend import Trend
+
+FEATURES = 1024
+
+
+@dataclass(frozen=True)
+class Prior(Process):
+    """`trend + sqrt(scale) F`, where the covariance of F is the product of `factors` over disjoint columns."""
+
+    factors: Sequence[Factor]
+    scale: Tensor | None = None
+    trend: Any = None
+    warp: Warp | None = None
+    boundaries: Any = None
+    slack: Slack | None = None
+
+    def scaled(self, scale: Tensor | None) -> Prior:
+        return self if scale is None else replace(self, scale=scale if self.scale is None else scale * self.scale)
+
+    def with_trend(self, trend: Trend) -> Prior:
+        return replace(self, trend=trend)
+
+    def warped(self, warp: Warp | None) -> Prior:
+        return replace(self, warp=warp)
+
+    def on_boundaries(self, boundaries: BoundarySet, slack: Slack | None = None) -> Prior:
+        """Condition on the boundaries. A column in which one gives a derivative is left unwarped."""
+        warp, sloped = self.warp, {column for boundary in boundaries.layout.boundaries for column in boundary.wrt}
+        if warp and sloped:  # A warp would mix that derivative with the value, which is not known there.
+            kept = warp.bend.new_tensor([column not in sloped for column in range(boundaries.dim)])
+            warp = warp._replace(bend=kept * warp.bend, growth=kept * warp.growth)
+        return replace(self, warp=warp, boundaries=boundaries if boundaries.layout.boundaries else None, slack=slack)
+
+    @cached_property
+    def kernel(self) -> ProductCovariance:
+        return ProductCovariance(self.factors, self.warp, self.boundaries, self.slack)
+
+    @cached_property
+    def projects(self) -> bool:
+        """Whether the mean needs values at the points' projections. One number on every boundary needs none."""
+        flat = isinstance(self.trend.known, Tensor)
+        return self.boundaries is not None and not (flat and self.boundaries.layout.level is not None)
+
+    def gaps(self, segment: Segment) -> Tensor:
+        """The trend less the boundaries' values, at the points and their projections: `... x n x (1 + J) x 1`."""
+        x, wrt, known, _ = segment
+        if not self.projects:
+            return self.trend.mean(x, wrt)[..., None]
+        known = self.boundaries.known(x, wrt) if known is None else known
+        if isinstance(self.trend.known, Tensor):
+            return (self.trend.known[..., None, None] * self.boundaries.of_one(wrt) - known)[..., None]
+        return self.boundaries.evaluate(self.trend.mean, x, wrt) - known[..., None]
+
+    def mean_and_basis(self, rows: Rows, gaps: Sequence[Tensor] | None) -> tuple[Any, Tensor]:
+        """At located rows: (I - P) of the trend plus P of the boundaries' values, and (I - P) of the trend's basis."""
+        means, bases, boundaries = [], [], self.boundaries
+        for number, segment in enumerate(rows):
+            weights, x, wrt = self.kernel.weights(segment), segment.points, segment.wrt
+            one_number = boundaries is not None and not self.projects
+            needs_one = one_number or self.trend.degree >= 0
+            basis = remainder_of_one(weights, self.kernel.groups, segment)[..., None] if needs_one else x[..., :0]
+            if gaps is not None and one_number:
+                level = boundaries.layout.level
+                means.append((not wrt) * level + (self.trend.known[..., None] - level) * basis[..., 0])
+            elif gaps is not None:
+                means.append(remainder(weights, gaps[number])[..., 0])
+            if self.trend.degree == 1:
+                basis = join([basis, self.conditioned(self.trend.slopes, segment, weights)], -1)
+            bases.append(basis if self.trend.degree >= 0 else x[..., :0])
+        return join(means, -1, 1) if means else None, join(bases, -2)
+
+    def conditioned(self, function: Any, segment: Segment, weights: list[Tensor] | None = None) -> Tensor:
+        """(I - P) of a function with `... x n x k` values, at a located segment."""
+        if self.boundaries is None:
+            return function(segment.points, segment.wrt)
+        self.boundaries.layout.require_within_limit(constant_trend=False)
+        projected = self.boundaries.evaluate(function, segment.points, segment.wrt)
+        return remainder(weights or self.kernel.weights(segment), projected)
+
+    def variance(self, rows: Rows) -> Tensor:
+        """At located rows."""
+        variance = self.kernel.covariance(rows, rows, None, diag=True).clamp_min(0) + VARIANCE_FLOOR
+        return variance if self.scale is None else variance * self.scale[..., None]
+
+    def at(self, rows: Rows, mean: bool = True) -> Moments:
+        rows = self.kernel.locate(rows)
+        means, basis = self.mean_and_basis(rows, [*map(self.gaps, rows)] if mean else None)
+        return Moments(rows, means, variance := self.variance(rows), variance, basis)
+
+    def covariance(self, first: Moments, second: Moments) -> Tensor:
+        return self.kernel.covariance(first.rows, second.rows, self.scale)
+
+    def magnitude(self, moments: Moments) -> Tensor:
+        return moments.variance + self.kernel.round_off(moments.rows) * (
+            1 if self.scale is None else self.scale[..., None]
+        )
+
+    def paths(self, shape: torch.Size) -> Paths:
+        fourier = FourierFeatures(self.factors, self.warp, FEATURES, seed=int(torch.randint(2**31, ())))
+        weights = torch.randn(*shape, FEATURES, dtype=torch.float64, device=fourier.frequencies.device)
+        weights = weights if self.scale is None else weights * self.scale.sqrt()[..., None]
+
+        def evaluate(rows: Rows) -> Tensor:
+            rows = self.kernel.locate(rows)
+            features = join([self.conditioned(fourier, segment) for segment in rows], -2)
+            mean, _ = self.mean_and_basis(rows, [*map(self.gaps, rows)])
+            return mean + torch.einsum("...mf,...f->...m", features, weights)
+
+        return evaluate

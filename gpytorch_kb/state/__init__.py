@@ -1,0 +1,1 @@
+"""What a model holds, apart from GPyTorch: its data, its hyperparameters, and their saved form."""
