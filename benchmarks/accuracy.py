@@ -1,75 +1,170 @@
-"""Error per simulator run, beside the peers. Run: python benchmarks/accuracy.py [part of a problem's name]
+"""Our error beside the best peer's, picked for each problem in hindsight. Run: python benchmarks/accuracy.py --help
 
-The first run takes about an hour and a half, nearly all in the peers. Their scores are then kept in benchmarks/.cache.
+A gain is the best peer's error over ours. Errors are medians over three designs, and at least 1e-4 of the output's
+spread. A problem that both sides solve to that floor is left out. Simulator runs and the peers' errors are kept in
+benchmarks/.cache: delete it after changing a simulator or a peer.
 """
 
+import argparse
+import json
 import sys
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
-from peers import PEERS, PLAIN_PEERS
-from problems import PROBLEMS
+from joblib import Parallel, delayed
+from problems import HELD_OUT
 from scipy.stats import gmean
+from suites import DATA_FOLDER, SUITES, has_real_outputs
 from timing import header, row
-from trials import DESIGNS, fresh_runs, peer_score, run_counts, runs, score
+from trials import ERROR_FLOOR, one_thread, our_scores, peer_errors
 
 from gpytorch_kb import KnownBoundaryGP
 
-
-def ours(X, y, problem, with_boundaries=True):
-    model = KnownBoundaryGP(X, y, problem.boundaries if with_boundaries else (), bounds=problem.bounds).fit()
-
-    def predict(points):
-        found = model.predict(points)
-        return found.mean.numpy(), found.variance.numpy()
-
-    return predict
+LEAST_COVERAGE = 0.85
 
 
-def medians(scores):
-    return {key: np.median([one[key] for one in scores]) for key in scores[0]}
+@dataclass
+class Record:
+    """One problem. `errors` has one entry a design. `width` is the RMS stated standard deviation over the RMSE."""
+
+    name: str
+    inputs: int
+    runs: int
+    peers: dict[str, float]
+    error: float
+    errors: list[float]
+    coverage: float
+    width: float
+    seconds: float
+    time_ratio: float
+
+    @property
+    def best_peer(self):
+        return min(self.peers, key=self.peers.get)
+
+    @property
+    def gain(self):
+        return self.peers[self.best_peer] / self.error
+
+    @property
+    def solved_by_both(self):
+        return max(self.error, self.peers[self.best_peer]) <= ERROR_FLOOR
+
+    @property
+    def held_out(self):
+        return self.name in HELD_OUT
 
 
-def compare(name, count):
-    problem, seeds = PROBLEMS[name], range(DESIGNS)
-    found = {peer: medians([peer_score(peer, name, count, seed) for seed in seeds]) for peer in PEERS}
-    for label, emulator in (("ours", ours), ("no boundaries", partial(ours, with_boundaries=False))):
-        found[label] = medians([score(emulator, problem, runs(name, count, seed), fresh_runs(name)) for seed in seeds])
-    best = min(PLAIN_PEERS, key=lambda peer: found[peer]["rmse"])
-    gains = {
-        label: found[best]["rmse"] / found[label]["rmse"] for label in ("ours", "no boundaries", "boundary samples")
+def default_fit(X, y, boundaries, bounds, **options):
+    return KnownBoundaryGP(X, y, boundaries, bounds=bounds, **options).fit()
+
+
+def measure(suite, name, fit, folder, recorded_only):
+    with one_thread():
+        case = suite.load(name, folder)
+        runs, inputs = case.designs[0][0].shape
+        peers = peer_errors(case, suite.with_boundaries, recorded_only)
+        try:
+            return Record(name, inputs, runs, peers, **our_scores(fit, case, suite.with_boundaries))
+        except Exception as error:
+            error.add_note(f"While fitting {name} ({suite.title}).")
+            raise
+
+
+def run_suite(suite, fit=default_fit, *, jobs=1, tuning_only=False, recorded_only=False, match="", folder=DATA_FOLDER):
+    """A record for each problem of a suite, with `fit(X, y, boundaries, bounds)` giving our fitted model."""
+    folder = Path(folder)
+    if suite == "real" and not has_real_outputs(folder):
+        print(f"Skipping the real outputs: their CSV files are not in {folder}.", file=sys.stderr)
+        return []
+    names = [name for name in SUITES[suite].names if match in name and not (tuning_only and name in HELD_OUT)]
+    return Parallel(jobs)(delayed(measure)(SUITES[suite], name, fit, folder, recorded_only) for name in names)
+
+
+def summarise(records):
+    """A suite's figures by their column titles, or none if no problem counts."""
+    counted = [record for record in records if not record.solved_by_both]
+    if not counted:
+        return {}
+    gains = [record.gain for record in counted]
+    return {
+        "Problems": len(counted),
+        "Geometric mean gain": gmean(gains),
+        "Median": np.median(gains),
+        "Tenth centile": np.quantile(gains, 0.1),
+        "Worst": min(gains),
+        f"Share that cover under {LEAST_COVERAGE}": np.mean([record.coverage < LEAST_COVERAGE for record in counted]),
+        "Interval width": np.median([record.width for record in counted]),
+        "Fit time over BoTorch's": np.median([record.time_ratio for record in counted]),
     }
-    own, peers_log_score = found["ours"], max(found[peer]["log score"] for peer in PEERS)
-    row(
-        name + " (held out)" * problem.held_out,
-        f"**{count}**" if count == problem.headline_runs else count,
-        f"{own['rmse']:.2g}",
-        best,
-        *(f"{gain:.3g}" if gain >= 10 else f"{gain:.2f}" for gain in gains.values()),
-        f"{own['coverage']:.2f} / {found[best]['coverage']:.2f}",
-        f"{own['log score']:.1f} / {peers_log_score:.1f}",
-        f"{own['seconds']:.2f} / {found[best]['seconds']:.2f}",
+
+
+def figure(value):
+    if isinstance(value, int) or value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.2g}" if 0 < value < 0.01 else f"{value:.2f}"
+
+
+def print_summary(groups):
+    """One row for each title and its records."""
+    summaries = {title: summary for title, records in groups.items() if (summary := summarise(records))}
+    if summaries:
+        header("Gains over the best peer", "Suite", *next(iter(summaries.values())))
+    for title, summary in summaries.items():
+        row(title, *map(figure, summary.values()))
+
+
+def print_problems(title, records):
+    columns = "Our error", "Best peer", "Its error", "Gain", "Coverage", "Interval width", "Fit seconds"
+    header(title, "Problem", "Inputs", "Runs", *columns)
+    for record in records:
+        row(
+            record.name + " (held out)" * record.held_out,
+            record.inputs,
+            record.runs,
+            f"{record.error:.2g}",
+            record.best_peer,
+            f"{record.peers[record.best_peer]:.2g}",
+            "both solve it" if record.solved_by_both else figure(record.gain),
+            *map(figure, (record.coverage, record.width, record.seconds)),
+        )
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--problems", action="store_true", help="also print a row for each problem")
+    parser.add_argument("--match", default="", help="only the problems with this in their name")
+    parser.add_argument("--tuning-only", action="store_true", help="leave out the held-out simulators")
+    parser.add_argument("--recorded-only", action="store_true", help="run no peers where errors are recorded")
+    parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+    parser.add_argument("--options", type=json.loads, default={}, help="keywords for KnownBoundaryGP, as JSON")
+    parser.add_argument(
+        "--data",
+        dest="folder",
+        default=DATA_FOLDER,
+        help="the folder of real outputs and recorded errors (default: $KB_BENCHMARK_DATA, or ../shared/data)",
     )
-    return {**gains, "coverage": own["coverage"], "wins": own["log score"] > peers_log_score}
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite is named {', '.join(sorted(unknown))}. Choose from {', '.join(SUITES)}.")
+    return arguments
+
+
+def main(suites, problems, options, **settings):
+    groups = {}
+    for suite in suites or SUITES:
+        title = SUITES[suite].title
+        groups[title] = records = run_suite(suite, partial(default_fit, **options), **settings)
+        if any(record.held_out for record in records):
+            groups[f"{title}: tuning"] = [record for record in records if not record.held_out]
+            groups[f"{title}: held out"] = [record for record in records if record.held_out]
+        if problems and records:
+            print_problems(title, records)
+    print_summary(groups)
 
 
 if __name__ == "__main__":
-    columns = ["Gain", "Gain with no boundaries", "Gain of boundary samples", "Coverage", "Log score", "Fit seconds"]
-    header("Every problem", "Problem", "Runs", "Our RMSE", "Best plain peer", *columns)
-    chosen = [name for name in PROBLEMS if "".join(sys.argv[1:]) in name]
-    results = {(name, count): compare(name, count) for name in chosen for count in run_counts(name)}
-    groups = {
-        "The seven headline cases": [key for key in results if key[1] == PROBLEMS[key[0]].headline_runs],
-        "Tuning problems, all sizes": [key for key in results if not PROBLEMS[key[0]].held_out],
-        "Held-out problems, all sizes": [key for key in results if PROBLEMS[key[0]].held_out],
-        "Everything": list(results),
-    }
-    header("Geometric means", "Cases", *columns[:3], "Least gain", "Least coverage", "Log score above every peer's")
-    for title, keys in groups.items():
-        if cases := [results[key] for key in keys]:
-            gains = (
-                f"{gmean([case[label] for case in cases]):.2f}"
-                for label in ("ours", "no boundaries", "boundary samples")
-            )
-            least = (f"{min(case[label] for case in cases):.2f}" for label in ("ours", "coverage"))
-            row(title, *gains, *least, f"{sum(case['wins'] for case in cases)} of {len(cases)}")
+    main(**vars(parse_arguments()))

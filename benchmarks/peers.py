@@ -1,71 +1,66 @@
-"""Other emulators, each set up well for a deterministic simulator. Each returns a function of X: (mean, variance)."""
+"""Other emulators. Each takes runs in the unit cube and returns its mean as a function, or None if it cannot apply."""
+
+import math
+from functools import partial
 
 import numpy as np
+import openturns as ot
 import torch
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
-from botorch.models.transforms import Normalize
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from problems import on_boundary
-from scipy.stats import qmc
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Matern, WhiteKernel
+
+MOST_CHAOS_DEGREE = 10
+MOST_CHAOS_TERMS = 2000
 
 
-def to_unit(X, problem):
-    return (X - problem.bounds[0]) / (problem.bounds[1] - problem.bounds[0])
-
-
-def botorch(X, y, problem):
+def botorch(X, y):
     torch.manual_seed(0)
-    X, Y = torch.as_tensor(X), torch.as_tensor(y)[:, None]
-    least_noise = torch.full_like(Y, 1.01e-6 * Y.var().item())
-    model = SingleTaskGP(X, Y, least_noise, input_transform=Normalize(X.shape[1], bounds=torch.tensor(problem.bounds)))
+    model = SingleTaskGP(torch.as_tensor(X), torch.as_tensor(y)[:, None])
     fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-
-    @torch.no_grad()
-    def predict(points):
-        posterior = model.posterior(torch.as_tensor(points))
-        return posterior.mean[:, 0].numpy(), posterior.variance[:, 0].numpy()
-
-    return predict
+    return lambda points: model.posterior(torch.as_tensor(points)).mean[:, 0].detach().numpy()
 
 
-def scikit_learn(X, y, problem):
+def scikit_learn(correlation, X, y):
+    """From less noise or longer lengthscales, the optimiser's first step often lands on pure noise."""
+    kernel = ConstantKernel() * correlation(np.full(X.shape[1], 0.5), (1e-2, 1e3)) + WhiteKernel(1e-3, (1e-12, 1e-1))
+    return GaussianProcessRegressor(kernel, normalize_y=True, n_restarts_optimizer=1, random_state=0).fit(X, y).predict
+
+
+def rbf_on_log(X, y):
+    if y.min() <= 0:
+        return None
+    predict_log = scikit_learn(RBF, X, np.log(y))
+    return lambda points: np.exp(predict_log(points))
+
+
+def sparse_chaos(X, y):
+    """Legendre polynomials chosen by LARS, from each total degree in turn. The least leave-one-out error wins."""
     dim = X.shape[1]
-    kernel = ConstantKernel(1.0, (1e-2, 1e5)) * RBF(np.full(dim, 0.5 * dim**0.5), (3e-2, 1e3))
-    restarts = 4 if len(X) < 180 else 1
-    model = GaussianProcessRegressor(
-        kernel, alpha=1e-8, normalize_y=True, n_restarts_optimizer=restarts, random_state=0
-    )
-    model.fit(to_unit(X, problem), y)
+    ot.Log.Show(ot.Log.NONE)
+    cube = ot.JointDistribution([ot.Uniform(0, 1)] * dim)
+    basis = ot.OrthogonalProductPolynomialFactory([ot.LegendreFactory()] * dim)
+    sizes = [math.comb(dim + degree, dim) for degree in range(1, MOST_CHAOS_DEGREE + 1)]
 
-    def predict(points):
-        mean, stddev = model.predict(to_unit(points, problem), return_std=True)
-        return mean, stddev**2
+    def expansion(size):
+        selection = ot.LeastSquaresMetaModelSelectionFactory(ot.LARS(), ot.CorrectedLeaveOneOut())
+        strategies = ot.FixedStrategy(basis, size), ot.LeastSquaresStrategy(selection)
+        algorithm = ot.FunctionalChaosAlgorithm(X, y[:, None], cube, *strategies)
+        algorithm.run()
+        return algorithm.getResult()
 
-    return predict
-
-
-def smt(X, y, problem):
-    from smt.surrogate_models import KPLS, KRG
-
-    options = {"print_global": False, "n_start": 3, "seed": 0}
-    model = KRG(**options) if X.shape[1] <= 20 else KPLS(n_comp=3, **options)
-    model.set_training_values(X, y)
-    model.train()
-    return lambda points: (model.predict_values(points)[:, 0], model.predict_variances(points)[:, 0])
+    expansions = [expansion(size) for size in sizes if size <= MOST_CHAOS_TERMS]
+    best = min(expansions, key=lambda result: min(result.getErrorHistory()))
+    return lambda points: np.ravel(best.getMetaModel()(points))
 
 
-def boundary_samples(X, y, problem):
-    """What users do without this package: add 4d points of each boundary, at most 60, to the runs."""
-    dim = X.shape[1]
-    for seed, boundary in enumerate(problem.boundaries):
-        unit = qmc.LatinHypercube(dim, rng=seed).random(min(4 * dim, 60))
-        points, values = on_boundary(boundary, qmc.scale(unit, *problem.bounds))
-        X, y = np.vstack([X, points]), np.append(y, values)
-    return scikit_learn(X, y, problem)
-
-
-PLAIN_PEERS = {"BoTorch": botorch, "scikit-learn": scikit_learn, "SMT": smt}
-PEERS = {**PLAIN_PEERS, "boundary samples": boundary_samples}
+# The names are those of the recorded errors.
+PEERS = {
+    "rbf": partial(scikit_learn, RBF),
+    "matern": partial(scikit_learn, partial(Matern, nu=2.5)),
+    "rbf_on_log": rbf_on_log,
+    "sparse_chaos": sparse_chaos,
+    "botorch": botorch,
+}
