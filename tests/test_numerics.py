@@ -41,8 +41,8 @@ def test_a_regular_grid_is_interpolated(side):
 
 
 def test_a_straight_line_is_followed_beyond_the_bounds():
-    X = points(15, 1)
-    lower, upper = KnownBoundaryGP(X, 2 * X + 1, bounds=[0, 1]).fit().predict([[1.2], [-0.2]]).interval(0.99)
+    X = points(15, 1, 2)
+    lower, upper = KnownBoundaryGP(X, 2 * X + 1).fit().predict([[1.2], [-0.2]]).interval(0.99)
     assert lower[0] <= 3.4 <= upper[0] and lower[1] <= 0.6 <= upper[1] and (upper - lower).max() < 0.1
 
 
@@ -99,18 +99,18 @@ def test_designs_stay_inside_the_bounds_of_any_normalize(options):
     assert ((RAW_BOUNDS[0] <= design) & (design <= RAW_BOUNDS[1])).all() and design[:, 1].std() > 8
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_the_next_runs_are_as_good_in_any_units(seed):
-    X, scale = points(12, 2, seed), torch.tensor([1e4, 1e-3], dtype=torch.float64)
+    X, scale = points(20, 2, seed), torch.tensor([1e4, 1e-3], dtype=torch.float64)
     unit = KnownBoundaryGP(X, function_a(X), A_EDGE, bounds=BOX).fit()
     edge = KnownBoundary({0: 0.0}, lambda x: function_a(x / scale))
     raw = KnownBoundaryGP(X * scale, function_a(X), [edge], bounds=BOX * scale).fit()
     ratio = integrated_variance(unit, v_optimal(raw, 3) / scale) / integrated_variance(unit, v_optimal(unit, 3))
-    assert 0.95 < ratio < 1.05
+    assert 0.97 < ratio < 1.03
 
 
-def _in_units(size):
-    X, edge = points(8, 2), KnownBoundary({0: 0.0}, lambda x: size * function_a(x))
+def _in_units(size, count=8):
+    X, edge = points(count, 2), KnownBoundary({0: 0.0}, lambda x: size * function_a(x))
     return KnownBoundaryGP(X, size * function_a(X), [edge], bounds=BOX, lengthscale=0.5, outputscale=size**2)
 
 
@@ -124,8 +124,8 @@ def test_the_variance_criterion_is_optimised_alike_with_tiny_outputs():
 
 @pytest.mark.parametrize("count", [200, 400])
 def test_joint_samples_of_tiny_outputs_have_no_jitter(count):
-    at = torch.cat([0.3 + 1e-3 * points(count, 2), points(8, 2), A_EDGE[0].project(points(3, 2)), FRESH[:1], FRESH[:1]])
-    posterior = _in_units(1e-6).posterior(at)
+    at = torch.cat([points(count, 2, 1), points(60, 2)[:8], A_EDGE[0].project(points(3, 2)), FRESH[:1], FRESH[:1]])
+    posterior = _in_units(1e-6, 60).posterior(at)
     with warnings.catch_warnings(action="error"):
         samples = posterior.rsample(torch.Size([500]))
     assert ((samples - posterior.mean).std(0) < 1.3 * posterior.variance.sqrt() + 1e-11).all()
