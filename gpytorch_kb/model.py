@@ -11,8 +11,11 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.layout import Layout
+from gpytorch_kb.data.observations import RepeatsDiffer
 from gpytorch_kb.data.runs import Derivatives, Runs
 from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.fitting.hyperparameters import declarations
+from gpytorch_kb.fitting.pool import FitOptions, Pool
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.own_kernel import GivenKernel
 from gpytorch_kb.inputs import (
@@ -21,9 +24,11 @@ from gpytorch_kb.inputs import (
     Names,
     Wrt,
     as_bounds,
+    as_columns,
     as_points,
     as_tensor,
     as_wrt,
+    column_index,
     column_names,
     in_column_order,
 )
@@ -31,8 +36,10 @@ from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.prediction import Prediction, block_size, predict
 from gpytorch_kb.state import files
+from gpytorch_kb.state.arguments import as_arguments, members_from
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.stored import StoredHyperparameters
+from gpytorch_kb.state.summary import summary
 
 
 class KnownBoundaryGP(ExactModel):
@@ -46,17 +53,22 @@ class KnownBoundaryGP(ExactModel):
         train_Y: The `n` or `n x 1` outputs, or None.
         boundaries: Any number of `KnownBoundary` objects.
         bounds: The `2 x d` box of interest. Default: the box around the runs and the boundaries.
-        train_Yvar: None for a deterministic simulator, the outputs' noise variances, or "infer".
-        train_dY: The exact `n x d` gradients at `train_X`, with NaN for a partial not observed.
+        train_Yvar: The outputs' noise variances, or "infer". By default the runs are exact, unless they plainly show
+            noise. 0 always interpolates them, and the gradients.
+        train_dY: The `n x d` gradients at `train_X`, with NaN for a partial not observed.
         derivatives: `Derivatives` of any order at any sites, exact or noisy.
-        kernel: "rbf", "matern52" or "matern32" for that stationary kernel. "auto" chooses one, and
-            learns a warp unless the lengthscale is fixed. Or a GPyTorch kernel over raw inputs that
+        kernel: "auto" averages several GPs, or with a given lengthscale chooses between two. "rbf", "matern52" or
+            "matern32" gives one stationary GP. So does a GPyTorch kernel over raw inputs that
             `BoundaryAdjustedKernel` accepts: `fit` trains a copy, apart from any parameter that is frozen.
-        trend: "constant" or "linear", with coefficients under a flat prior; or a known number or
-            function from `m x d` tensors to `m` values.
+        trend: "constant" or "linear", with coefficients under a flat prior; "auto", a constant to which some GPs of
+            an average add a plane; or a known number or function from `m x d` tensors to `m` values.
+        log_inputs: The columns to take logarithms of, by index or name, or () for none. "auto" does so where the
+            runs are spread over decades, and learns a shifted logarithm of the others.
+        log_output: True emulates the logarithm, and False never transforms the output. "auto" learns how.
+        average: False keeps only the best GP.
         lengthscale: Fixes it: a number or `d` of them, in GPyTorch's convention (theta / sqrt(2)).
         outputscale: Fixes the prior variance.
-        **learnt: Fixes whatever else `hyperparameters` reports: `warp`, `slack`, `noise` and `calibration`.
+        **learnt: Fixes whatever else `hyperparameters` reports, such as `noise`, `warp` and `members`.
 
     Example:
         >>> import torch
@@ -79,7 +91,10 @@ class KnownBoundaryGP(ExactModel):
         train_dY: ArrayLike = None,
         derivatives: Iterable[Derivatives] = (),
         kernel: str | Kernel = "auto",
-        trend: str | float | Callable[[Tensor], Tensor] = "constant",
+        trend: str | float | Callable[[Tensor], Tensor] = "auto",
+        log_inputs: str | Iterable[Column] = "auto",
+        log_output: str | bool = "auto",
+        average: bool = True,
         lengthscale: ArrayLike = None,
         outputscale: float | None = None,
         **learnt: Any,
@@ -87,6 +102,7 @@ class KnownBoundaryGP(ExactModel):
         given = {"lengthscale": lengthscale, "outputscale": outputscale, **learnt}
         if isinstance(train_X, Tensor) and train_X.ndim == 3:
             options = {"bounds": bounds, "derivatives": derivatives, "kernel": kernel, "trend": trend, **given}
+            options |= {"log_inputs": log_inputs, "log_output": log_output, "average": average}
             folds = _folds(train_X, train_Y=train_Y, train_Yvar=train_Yvar, train_dY=train_dY)
             super().__init__([type(self)(boundaries=boundaries, **fold, **options) for fold in folds])
             return
@@ -101,6 +117,7 @@ class KnownBoundaryGP(ExactModel):
             train_X = _no_inputs(bounds, extras, lengthscale, names)
         if "noise" in given and train_Yvar is not None and not isinstance(train_Yvar, str):
             raise ValueError("Both noise and train_Yvar state the noise variance. Give one of them.")
+        doubt_values = train_Yvar is None and "noise" not in given
         train_Yvar = "infer" if "noise" in given and train_Yvar is None else train_Yvar
         runs = Runs.checked(train_X, train_Y, train_Yvar, train_dY, None, names)
         dim, device = runs.X.shape[1], runs.X.device
@@ -114,12 +131,26 @@ class KnownBoundaryGP(ExactModel):
         new_variance = math.nan if inferred else stated.mean().nan_to_num(0).item()
         spread = 1.0 if outputscale is None else as_tensor(outputscale, "outputscale").abs().max().sqrt().item() or 1.0
         layout = Layout(resolve_boundaries(boundaries, dim, names), bool(own_kernel and own_kernel.separate))
-        data = TrainingData.gather(runs, layout, trend, box, names, new_variance, spread)
+        try:
+            data = TrainingData.gather(runs, layout, trend, box, names, new_variance, spread)
+        except RepeatsDiffer:
+            if not doubt_values:
+                raise
+            noisy, inferred = replace(runs, variance=runs.variance * math.nan), True
+            data = TrainingData.gather(noisy, layout, trend, box, names, math.nan, spread)
         if lengthscale is not None:
             given["lengthscale"] = in_column_order(lengthscale, "lengthscale", names)
-        stored = StoredHyperparameters.from_arguments(data.scales, own_kernel or str(kernel), inferred, given)
+        members, free = members_from(data.scales, {"kernel": own_kernel or str(kernel), **given}, inferred)
+        doubt_gradients = (doubt_values or new_variance != 0) and "gradient_noise" not in given
+        doubted = frozenset(["noise"] * doubt_values + ["gradient_noise"] * doubt_gradients)
+        choices = FitOptions(free, _log_columns(log_inputs, dim, names), _choice(log_output), bool(average), doubted)
+        if choices.log_inputs or choices.log_output:
+            members[0] = Pool(data, choices, declarations(data.scales)).start(
+                members[0], frozenset(["noise"] * inferred)
+            )
         # A kernel that does not suit the boundaries or the derivatives is refused here.
-        stored.read().prior(data).kernel.locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
+        members[0].prior(data).kernel.locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
+        stored = StoredHyperparameters(members, choices, data.scales)
         super().__init__(ModelState(data, stored))
 
     @property
@@ -139,17 +170,25 @@ class KnownBoundaryGP(ExactModel):
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
-        """`kernel`, `lengthscale`, `outputscale` and `calibration` in raw units, with any `warp`, `slack` and `noise`.
+        """The leading GP's `kernel`, `lengthscale`, `outputscale` and `calibration`, and whatever else was learnt.
 
-        `KnownBoundaryGP(X, Y, boundaries, **model.hyperparameters)` needs no fit.
+        The other GPs of an average are under `members`. `KnownBoundaryGP(X, Y, boundaries, **model.hyperparameters)`
+        needs no fit.
         """
-        return self.state.stored.as_arguments(with_noise=math.isnan(self.state.data.new_variance))
+        return as_arguments(self.state.stored.read())
+
+    def __repr__(self) -> str:
+        return f"KnownBoundaryGP: {len(self.folds)} folds" if self.folds else summary(self.state)
 
     @outside_inference_mode
-    def fit(self) -> Self:
-        """Estimate whatever was not fixed, and return the model. It is deterministic, and starts afresh each time."""
+    def fit(self, warm: bool = False) -> Self:
+        """Estimate whatever was not fixed, and return the model. It is deterministic.
+
+        Args:
+            warm: Only adjust the present GPs, which is several times quicker. It suits a few added runs.
+        """
         for model in self.folds or [self]:
-            model._adopt(model.state.fitted())
+            model._adopt(model.state.fitted(warm))
         return self.eval()
 
     def custom_fit(self, mll: Any, **ignored: Any) -> Any:
@@ -161,23 +200,31 @@ class KnownBoundaryGP(ExactModel):
     def _predict(self, state: ModelState, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
         data, process = state.data, state.trained_process()
         X = as_points(X, "X", data.boundaries.dim, data.names, copy=False).to(data.runs.X)
-        block = block_size(process.size, data.projected_coordinates)
-        return predict(process, X, wrts, full_cov, block, state.degrees_of_freedom(process))
+        block = block_size(len(data.observations), data.projected_coordinates)
+        return predict(process, X, wrts, full_cov, block, state.degrees_of_freedom())
 
-    def predict(self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False) -> Prediction:
+    def predict(
+        self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False, observation_noise: bool = False
+    ) -> Prediction:
         """Predict the simulator, or its derivative `wrt`, at `m x d` points.
 
         Args:
             X: Any number of points. A data frame's columns are matched by name.
             wrt: The columns differentiated: `(2,)` is a slope, `(0, 0)` a curvature.
             full_cov: Also give the `m x m` joint covariance.
+            observation_noise: Predict what a run would give, noise included, in place of the simulator's own value.
 
         Returns:
             A `Prediction` of `m` detached values. Use `posterior` for autograd.
         """
         state = self.state
-        found = self._predict(state, X, [as_wrt(wrt, state.data.boundaries.dim, state.data.names)], full_cov)
-        return Prediction(found.mean[..., 0], found.variance[..., 0], found.covariance, found.degrees_of_freedom)
+        wrt = as_wrt(wrt, state.data.boundaries.dim, state.data.names)
+        found = self._predict(state, X, [wrt], full_cov)
+        variance, covariance = found.variance[..., 0], found.covariance
+        if observation_noise and len(wrt) < 2:
+            noise = state.row_noise([Segment(variance.new_empty(variance.shape[-1], 0), wrt)])
+            variance, covariance = variance + noise, None if covariance is None else covariance + noise.diag()
+        return Prediction(found.mean[..., 0], variance, covariance, found.degrees_of_freedom)
 
     def predict_gradient(self, X: ArrayLike, full_cov: bool = False) -> Prediction:
         """Predict the gradient at `m x d` points: `m x d` moments, and with `full_cov` an `md x md` covariance."""
@@ -223,6 +270,18 @@ class KnownBoundaryGP(ExactModel):
         """
         build = (lambda like: GivenKernel(kernel, like)) if isinstance(kernel, Kernel) else None
         return cls.from_state(files.load(path, boundaries, trend, build))
+
+
+def _choice(log_output: Any) -> bool | None:
+    if log_output not in ("auto", True, False):
+        raise ValueError(f'log_output is {log_output!r}. Use "auto", True or False.')
+    return None if log_output == "auto" else bool(log_output)
+
+
+def _log_columns(log_inputs: Any, dim: int, names: Names) -> tuple[int, ...] | None:
+    if isinstance(log_inputs, str) and log_inputs == "auto":
+        return None
+    return tuple(sorted({column_index(c, "log_inputs", dim, names) for c in as_columns(log_inputs, "log_inputs")}))
 
 
 def _folds(train_X: Tensor, **data: Any) -> list[dict[str, Any]]:

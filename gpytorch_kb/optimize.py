@@ -1,13 +1,14 @@
-"""SciPy's L-BFGS-B on a torch function, and the autograd that it needs."""
+"""L-BFGS-B on batches of torch functions, and the autograd that it needs."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Collection
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
-import scipy.optimize
 import torch
+from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
@@ -37,35 +38,73 @@ class _Converged(Exception):
     pass
 
 
-def minimize(
-    loss: Callable[[Tensor], Tensor], start: Tensor, lower: Any, upper: Any, evaluations: int, tolerance: float
-) -> tuple[Tensor, float]:
-    """The best point seen and its loss. It stops once four evaluations in a row together gain less than `tolerance`."""
-    best, records, scale = start, [np.inf], 0.0
+class _Progress:
+    """One of the problems that `minimize` solves side by side."""
 
-    def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best, scale
-        with torch.enable_grad():
-            point = start.new_tensor(flat).view_as(start).requires_grad_()
-            value = loss(point)
-            slopes = torch.autograd.grad(value, point)[0] if value.requires_grad else torch.zeros_like(point)
-        gradient = slopes.nan_to_num(0.0, 0.0, 0.0).flatten().cpu().numpy()
-        best = point.detach() if value.item() < records[-1] else best
-        records.append(min(records[-1], value.item()))
-        if len(records) > evaluations or (len(records) > 6 and records[-5] - records[-1] < tolerance):
-            raise _Converged
+    def __init__(self, start: Tensor) -> None:
+        self.best, self.records, self.scale, self.done = start, [np.inf], 0.0, False
+
+    def record(self, point: Tensor, value: float, gradient: np.ndarray, tolerance: float) -> tuple[float, np.ndarray]:
+        if value < self.records[-1]:
+            self.best = point
+        self.records.append(least := min(self.records[-1], value if value == value else np.inf))
+        self.done = not np.isfinite(least) or (len(self.records) > 6 and self.records[-5] - least < tolerance)
         # Within a box, L-BFGS-B's first step is the whole gradient. This makes it one unit long.
-        scale = scale or float(np.linalg.norm(gradient)) or 1.0
-        return value.item() / scale, gradient / scale
+        self.scale = self.scale or float(np.linalg.norm(gradient)) or 1.0
+        if np.isfinite(value) and value < self.records[1] + 1e3:
+            return value / self.scale, gradient / self.scale
+        return (self.records[1] + 1e3) / self.scale, gradient / np.linalg.norm(gradient).clip(self.scale)
 
+
+def minimize(
+    losses: Callable[[Tensor, list[int]], Tensor],
+    starts: Tensor,
+    lower: Any,
+    upper: Any,
+    evaluations: int,
+    tolerance: float,
+    review: tuple[int, Callable[[Tensor, list[float]], Collection[int]]] | None = None,
+) -> tuple[Tensor, list[float]]:
+    """Descend from each of the `M x P` starts, side by side. Returns the best points seen, and their losses.
+
+    Args:
+        losses: Maps some problems' points, and their numbers, to their losses.
+        starts: One row for each problem.
+        lower: The limits of the `P` unknowns, or one for them all.
+        upper: Likewise.
+        evaluations: The most that any problem gets.
+        tolerance: A problem stops once four evaluations in a row together gain less than this.
+        review: After this many evaluations, a function from the best points and losses to the problems that go on.
+    """
+    problems, rounds = [_Progress(start) for start in starts], itertools.count(1)
+
+    def results() -> tuple[Tensor, list[float]]:
+        return torch.stack([problem.best for problem in problems]), [problem.records[-1] for problem in problems]
+
+    def values_and_gradients(flat: np.ndarray, batch_indices: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        values, gradients = (
+            np.full(len(flat), -1e300),
+            np.zeros_like(flat),
+        )  # Which ends the search of one that is done.
+        if not (rows := [row for row, number in enumerate(batch_indices) if not problems[number].done]):
+            raise _Converged
+        with torch.enable_grad():
+            points = starts.new_tensor(flat[rows]).requires_grad_()
+            found = losses(points, numbers := [batch_indices[row] for row in rows])
+            slopes = torch.autograd.grad(found.sum(), points)[0] if found.requires_grad else torch.zeros_like(points)
+        outcomes = zip(points.detach(), found.tolist(), slopes.nan_to_num(0.0, 0.0, 0.0).cpu().numpy(), strict=True)
+        for row, number, outcome in zip(rows, numbers, outcomes, strict=True):
+            values[row], gradients[row] = problems[number].record(*outcome, tolerance)
+        if (count := next(rounds)) >= evaluations:
+            raise _Converged
+        if review and count == review[0]:
+            for number in {*range(len(problems))}.difference(review[1](*results())):
+                problems[number].done = True
+        return values, gradients
+
+    limits = np.stack([np.broadcast_to(limit, starts.shape[1]) for limit in (lower, upper)], 1).tolist()
+    options: dict[str, Any] = {"maxcor": 30, "factr": 0, "pgtol": 1e-10, "pass_batch_indices": True}
     # SciPy's idle threads would spin on torch's cores.
     with _scipy_threads().limit(limits=1), contextlib.suppress(_Converged):
-        scipy.optimize.minimize(
-            value_and_gradient,
-            start.flatten().cpu().numpy(),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=scipy.optimize.Bounds(lower, upper),
-            options={"maxcor": 30, "ftol": 0, "gtol": 1e-10},
-        )
-    return best, records[-1]
+        fmin_l_bfgs_b_batched(values_and_gradients, starts.cpu().numpy(), limits, **options)
+    return results()

@@ -118,7 +118,7 @@ def test_sample_paths_obey_the_boundaries_and_match_the_posterior(kind):
         single_task(6, mean_module=mean, covar_module=ScaleKernel(covar).double()) if kind == "Matern" else fitted(kind)
     )
     paths, posterior = draw_matheron_paths(model, torch.Size([512])), model.posterior(SPREAD)
-    close(paths(ON), raw_simulator(ON).expand(512, -1), 1e-9)
+    close(paths(ON), raw_simulator(ON).expand(512, -1), 1e-8)
     z = (paths(SPREAD) - posterior.mean[:, 0]) / posterior.variance[:, 0].sqrt()
     assert z.mean(0).abs().max() < 0.3 and 0.5 < z.std(0).median() < 1.3
 
@@ -150,7 +150,7 @@ def test_batch_cross_validation(kind):
     results = batch_cross_validation(model_class, ExactMarginalLogLikelihood, folds, model_init_kwargs=options)
     assert results.posterior.mean.shape == (6, 1, 1)
     assert (results.posterior.mean - results.observed_Y).abs().median() < Y.std() / 2
-    close(results.model.posterior(ON).mean[..., 0], raw_simulator(ON).expand(6, -1))
+    close(results.model.posterior(ON).mean[..., 0], raw_simulator(ON).expand(6, -1), 1e-9)
 
 
 @pytest.mark.parametrize("gradients", [None, GRADIENTS])

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from gpytorch_kb.boundaries.boundary import KnownBoundary
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.jets import Remembered
 
 Function = Callable[[Tensor, Wrt], Tensor]
 """Maps `... x n x d` points and a derivative to values."""
@@ -31,12 +33,13 @@ class BoundarySet:
     def __init__(self, layout: Layout, limits: Tensor) -> None:
         self.layout, self.limits, self.dim = layout, limits, limits.shape[1]
         sites = [dict(zip(b.columns, site.location, strict=True)) for b in layout.blocks for site in b.sites]
-        self.locations = self._as_points(sites).nan_to_num(0.0)
-        """Every block's sites in turn, as `S x d` points. Other blocks' columns hold 0."""
+        self.locations = (located := self._as_points(sites)).where(~located.isnan(), limits.mean(0))
+        """Every block's sites in turn, as `S x d` points. Other blocks' columns hold the middle of the limits."""
         columns = [{site[column] for site in sites if column in site} for column in range(self.dim)]
         ranked = itertools.zip_longest(*columns, fillvalue=np.nan)
         self.places = [self._as_points([dict(enumerate(places))]) for places in ranked]
         """`1 x d` rows that together hold each column's sites, and otherwise NaN."""
+        self.fixed_columns = sorted({column for site in sites for column in site})
         self._plans: dict[tuple[Wrt, bool], Any] = {}
 
     def _as_points(self, places: list[dict[int, float]]) -> Tensor:
@@ -65,6 +68,14 @@ class BoundarySet:
             points = torch.where(moved.view(shape), places.view(shape), X)
             values.append(known_on(boundary, points, needed, self.limits if limits is None else limits, remember))
         return torch.cat(values)[order].movedim(0, -1)
+
+    def jet(self, X: Tensor, **options: Any) -> Callable[[Wrt], Tensor]:
+        """`known` as a function of the derivative, which calls the boundaries at most once for each."""
+        return Remembered(partial(self.known, X, **options))
+
+    def free_in(self, wrt: Wrt) -> Tensor:
+        """Which of the `1 + J` projections leave every column of the derivative as it is."""
+        return self.limits.new_tensor([p.fixed.keys().isdisjoint(wrt) for p in self.layout.projections])
 
     def of_one(self, wrt: Wrt) -> Tensor:
         """The `1 + J` values of the function 1: zero wherever a derivative is taken of it."""

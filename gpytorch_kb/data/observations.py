@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries.agreement import GROSS_DISAGREEMENT, disagrees
 from gpytorch_kb.boundaries.layout import Layout
-from gpytorch_kb.boundaries.projected import known_on, without
+from gpytorch_kb.boundaries.projected import BoundarySet, known_on, without
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.kernels.rows import Segment, restrict, shared
+from gpytorch_kb.kernels.rows import Rows, Segment, restrict, shared
 from gpytorch_kb.processes.posterior import Posterior, as_posterior
+from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Process
 
 BESIDE = 5e-3
@@ -30,6 +31,7 @@ RESOLUTION = 1e-10
 class Observations:
     """`N` rows, sorted by `kind`, which indexes `wrts`."""
 
+    boundaries: BoundarySet
     wrts: tuple[Wrt, ...]
     kind: Tensor
     points: Tensor
@@ -40,30 +42,35 @@ class Observations:
     run: Tensor
     """The index of the row's run, or -1."""
     beside: Tensor
+    level: Tensor
+    """The value of the row's run, or NaN."""
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, chosen: Tensor) -> Observations:
-        return Observations(self.wrts, *(getattr(self, field.name)[chosen] for field in fields(self)[1:]))
+        if chosen.dtype == torch.bool and chosen.all():
+            return self
+        return replace(self, **{field.name: getattr(self, field.name)[chosen] for field in fields(self)[2:]})
 
-    def noise(self, inferred: Tensor) -> Tensor:
-        return torch.where(self.variance.isnan(), inferred, self.variance) + self.floor
+    @property
+    def from_gradients(self) -> Tensor:
+        return (self.run >= 0) & (self.kind > 0)
 
     @cached_property
-    def rows(self) -> list[Segment]:
+    def rows(self) -> Rows:
         return self.segments(len(self))
 
-    def segments(self, longest: int) -> list[Segment]:
+    def segments(self, longest: int) -> Rows:
         """The rows in pieces of at most `longest`. Pieces at the same points hold the same tensor."""
         segments: list[Segment] = []
         counts = self.kind.bincount(minlength=len(self.wrts)).tolist()
         for wrt, points in zip(self.wrts, self.points.split(counts), strict=True):
             for piece in points.tensor_split(-(-len(points) // longest)) if len(points) else ():
                 segments.append(Segment(shared(piece, segments), wrt))
-        return segments
+        return with_known(segments, self.boundaries)
 
-    def assimilated(self, process: Process, inferred_noise: Tensor) -> Posterior:
+    def assimilated(self, process: Process, values: Tensor, noises: Tensor) -> Posterior:
         """Condition a process on these rows: first those away from the boundaries, then those beside them.
 
         Beside a boundary the prior variance is tiny, so a solver's small error would pass for a huge slope.
@@ -71,20 +78,25 @@ class Observations:
         """
         posterior = as_posterior(process)
         for beside in (False, True):
-            if len(part := self[self.beside == beside]):
-                moments, noise = posterior.at(part.rows), part.noise(inferred_noise)
+            if len(part := self[chosen := self.beside == beside]):
+                moments, noise = posterior.at(part.rows), noises[chosen]
                 if beside and posterior.layers:
-                    gaps = part.values - moments.mean
+                    gaps = values[chosen] - moments.mean
                     squares = gaps.square() * disagrees(gaps, moments.variance + noise)
                     noise = (
                         noise + gaps.new_zeros(len(self.wrts)).scatter_reduce(0, part.kind, squares, "amax")[part.kind]
                     )
-                posterior = posterior.given(moments, part.values, noise)
+                posterior = posterior.given(moments, values[chosen], noise)
         # Each layer costs a little on every prediction, and merging copies the whole factor.
         return posterior if 1 < len(posterior.layers) < 5 and posterior.size > 1000 else posterior.merged()
 
 
-def observe(runs: Runs, layout: Layout, scales: Scales) -> Observations:
+class RepeatsDiffer(ValueError):
+    """Two exact runs at one point have different values."""
+
+
+def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations:
+    layout, levels = boundaries.layout, torch.nn.functional.pad(runs.Y, (0, 1), value=torch.nan)
     numbers, exact = torch.arange(len(runs.X), device=runs.X.device), torch.zeros_like(runs.Y)
     sources: dict[Wrt, list[tuple[Tensor, ...]]] = defaultdict(list)
     sources[()].append((runs.X, runs.Y, runs.variance, numbers))
@@ -102,9 +114,21 @@ def observe(runs: Runs, layout: Layout, scales: Scales) -> Observations:
         floor = torch.full_like(values, (RESOLUTION * typical) ** 2)
         beside = offset < min(BESIDE, 4 * BESIDE / max(1, len(layout.boundaries)))
         parts.append(
-            [part[keep] for part in (torch.full_like(run, kind), points, values, variance, floor, run, beside)]
+            [
+                part[keep]
+                for part in (
+                    torch.full_like(run, kind),
+                    points,
+                    values,
+                    variance,
+                    floor,
+                    run,
+                    beside,
+                    levels[run].where(bool(wrt) & keep, values),
+                )
+            ]
         )
-    return Observations(tuple(sources), *(torch.cat(column) for column in zip(*parts, strict=True)))
+    return Observations(boundaries, tuple(sources), *(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
 def _offset_from_known(
@@ -140,7 +164,7 @@ def _merge_repeats(points: Tensor, values: Tensor, exact: Tensor, keep: Tensor, 
     leaders, values = rows[first[group]], values.clone()
     gaps = values[rows] - values[leaders]
     for row in (gaps.abs() > GROSS_DISAGREEMENT * typical).nonzero()[:1, 0]:
-        raise ValueError(
+        raise RepeatsDiffer(
             f"The point {points[rows[row]].tolist()} was observed twice, as {values[leaders[row]]:.9g} and "
             f'{values[rows[row]]:.9g}. If the simulator is noisy, pass train_Yvar="infer" or the variances.'
         )

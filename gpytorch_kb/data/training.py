@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +22,7 @@ from gpytorch_kb.inputs import Names, Wrt
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.trend import Trend
 
-DEGREES = {"constant": 0, "linear": 1}
+DEGREES = {"auto": 0, "constant": 0, "linear": 1}
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,10 @@ class TrainingData:
     ) -> TrainingData:
         """Check it all, and find its scales. `spread` stands for the output's if nothing that is known varies."""
         if isinstance(trend, str) and trend not in DEGREES:
-            raise ValueError(f'trend is {trend!r}. Use "constant", "linear", a number or a function.')
+            raise ValueError(f'trend is {trend!r}. Use "auto", "constant", "linear", a number or a function.')
         trend = trend if isinstance(trend, str | KnownFunction) else KnownFunction(trend, "The trend")
         boundaries, stated = layout.given, bounds is not None
-        layout.require_within_limit(trend == "constant" if isinstance(trend, str) else trend.constant is not None)
+        layout.require_within_limit(trend != "linear" if isinstance(trend, str) else trend.constant is not None)
         bounds, box = boxes(runs.sites, boundaries, bounds)
         samples = EvidenceSamples(layout.boundaries, box, bounds)
         level, seen = level_and_spread(runs, boundaries, samples.levels, box[1] - box[0])
@@ -81,13 +82,24 @@ class TrainingData:
         """With further runs, at the same scales."""
         return replace(self, runs=self.runs.plus(more))
 
+    def with_noise(self, inferred: bool) -> TrainingData:
+        """With every run that has no stated variance taken as noisy, or as exact."""
+        unstated, variance = self.runs.variance.nan_to_num(0.0) == 0, math.nan if inferred else 0.0
+        if self.new_variance > 0 or math.isnan(self.new_variance) == inferred:
+            return self
+        runs = replace(self.runs, variance=self.runs.variance.masked_fill(unstated, variance))
+        return replace(self, runs=runs, new_variance=variance)
+
+    def without_boundaries(self) -> TrainingData:
+        return self.at_scales(self.runs, Layout([]), self.stated_trend, self.scales, self.names, self.new_variance)
+
     @property
     def layout(self) -> Layout:
         return self.boundaries.layout
 
     @cached_property
     def observations(self) -> Observations:
-        return observe(self.runs, self.layout, self.scales)
+        return observe(self.runs, self.boundaries, self.scales)
 
     @cached_property
     def fitted_observations(self) -> Observations:
@@ -109,6 +121,13 @@ class TrainingData:
         """How many numbers a point and the projections that its mean needs take up."""
         projects = Prior([], trend=self.trend).on_boundaries(self.boundaries).projects or self.trend.degree > 0
         return self.boundaries.dim * (len(self.layout.projections) if projects else 1)
+
+    @cached_property
+    def level_is_unknown(self) -> bool:
+        """Whether there are derivatives, but no value to fix the constant that they leave open."""
+        rows = self.observations
+        sloped = len(rows) > 0 and (rows.kind > 0).all() and not len(self.samples.levels)
+        return bool(sloped) and self.trend.degree >= 0
 
     @property
     def orders(self) -> list[Wrt]:

@@ -10,10 +10,11 @@ from gpytorch_kb.design.space import sobol_points
 from gpytorch_kb.inputs import ArrayLike
 from gpytorch_kb.kernels.rows import Segment, with_gradients
 from gpytorch_kb.optimize import outside_inference_mode
-from gpytorch_kb.processes.posterior import Posterior, condition
+from gpytorch_kb.processes.posterior import Posterior, as_posterior, condition
+from gpytorch_kb.processes.process import Process
 
 
-def after_runs(description: Description, process: Posterior, X: Tensor, gradients: bool) -> Posterior:
+def after_runs(description: Description, process: Process, X: Tensor, gradients: bool) -> Posterior:
     """The process once runs at the `... x q x d` points are in, whatever they return."""
     rows = with_gradients(X) if gradients else [Segment(X)]
     return condition(process, rows, None, description.source.row_noise(rows))
@@ -30,10 +31,10 @@ def integration_points(description: Description, mc_points: ArrayLike, count: in
 class IntegratedVariance:
     """The criterion as a low-rank update: the integration points meet the existing runs only once."""
 
-    def __init__(self, description: Description, process: Posterior, mc_points: Tensor, gradients: bool) -> None:
-        self.description, self.process, self.gradients = description, process, gradients
+    def __init__(self, description: Description, process: Process, mc_points: Tensor, gradients: bool) -> None:
+        self.description, self.process, self.gradients = description, as_posterior(process), gradients
         with torch.no_grad():
-            self.region = process.at([Segment(mc_points)], mean=False)
+            self.region = self.process.at([Segment(mc_points)], mean=False)
             self.now = self.region.variance.mean()
 
     def __call__(self, X: Tensor) -> Tensor:

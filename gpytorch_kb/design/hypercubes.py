@@ -55,7 +55,7 @@ def warp_design(model: Any, X: ArrayLike) -> Tensor:
     boundaries, averaged over the other columns. Other columns do not move.
     """
     description = describe(model)
-    bounds, X, prior = description.bounds, description.points(X, "X"), description.source.process().prior
+    bounds, X, prior = description.bounds, description.points(X, "X"), description.source.process()
     grid, others = np.linspace(0, 1, 1025), sobol_points(bounds, 32, seed=0)
     unit = ((X - bounds[0]) / (bounds[1] - bounds[0])).cpu().numpy()
     for column in {column for boundary in description.boundaries for column in boundary.fixed}:

@@ -13,6 +13,7 @@ from gpytorch_kb.design.space import refine, sobol_points
 from gpytorch_kb.inputs import ArrayLike, as_count
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.processes.posterior import as_posterior
 
 VAGUE_TREND = 1e-3
 """Under a flat prior the criterion jumps as the runs come to identify the trend. This precision smooths the jump."""
@@ -72,7 +73,7 @@ def v_optimal(
         bounds = torch.stack(points.clamp(*bounds).aminmax(dim=0))
     else:
         candidates = sobol_points(bounds, wanted, 2 * seed + 1)
-    process, taken = description.source.process(), description.X
+    process, taken = as_posterior(description.source.process()), description.X
     variance = process.prior.at([Segment(candidates)], mean=False).prior_variance.max().item()
     process = replace(process, trend_precision=VAGUE_TREND / variance)
     if X_pending is not None and len(pending := description.points(X_pending, "X_pending")):

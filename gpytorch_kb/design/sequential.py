@@ -28,6 +28,7 @@ class _Start:
         self.probes = self.data.samples.probes
         slopes = torch.cat([runs.gradients.flatten(), *(extra.values for extra in runs.derivatives)])
         self.numbers = {"X": runs.X, "Y": runs.Y.nan_to_num(0.0), "slopes": slopes, "bounds": model.bounds}
+        self.last_fresh: tuple[list[Entry], KnownBoundaryGP] | None = None
 
     def _runs(self, entries: list[Entry]) -> Runs:
         X, Y, gradients = (self.probes.new_tensor([e[key] for e in entries]) for key in ("x", "value", "gradient"))
@@ -35,14 +36,23 @@ class _Start:
 
     def check(self, entry: Entry) -> None:
         """A run may lie on a boundary and disagree with it."""
-        observe(self._runs([entry]), self.data.layout, self.data.scales)
+        observe(self._runs([entry]), self.data.boundaries, self.data.scales)
 
     @outside_inference_mode
-    def refit(self, finished: list[Entry]) -> tuple[KnownBoundaryGP, bool]:
-        """The model with these runs too, and whether any of its runs has a gradient."""
+    def refit(self, finished: list[Entry], warm_from: KnownBoundaryGP | None = None) -> KnownBoundaryGP:
+        """The model with these runs too."""
         runs = self.data.runs.plus(self._runs(finished)) if finished else self.data.runs
-        rebuilt = self.state.copy(data=self.data.rescaled(runs, keep_bounds=True))
-        return KnownBoundaryGP.from_state(rebuilt).fit(), not runs.gradients.isnan().all()
+        fitted = warm_from.state if warm_from else self.state
+        data = self.data.rescaled(runs, keep_bounds=True)
+        return KnownBoundaryGP.from_state(fitted.copy(data=data)).fit(warm=warm_from is not None)
+
+    def quick_refit(self, finished: list[Entry]) -> KnownBoundaryGP:
+        """Fit afresh at 8, 10, 12, 14, 16, 20 ... runs, and warm from there, so a resumed loop gets the same model."""
+        total = len(self.data.runs.X) + len(finished)
+        earlier = finished[: max(0, len(finished) - total % 2 ** max(0, total.bit_length() - 3))]
+        if self.last_fresh is None or self.last_fresh[0] != earlier:
+            self.last_fresh = earlier, self.refit(earlier)
+        return self.last_fresh[1] if earlier == finished else self.refit(finished, self.last_fresh[1])
 
 
 def sequential_design(
@@ -97,7 +107,8 @@ def sequential_design(
         try:
             runner.run(ledger.entries[len(ledger.having("value", "failure")) : n])
             while (proposed := len(ledger.entries)) < n:
-                current, gradients = start.refit(ledger.having("value"))
+                current = start.quick_refit(ledger.having("value"))
+                gradients = not current.state.data.runs.gradients.isnan().all()
                 count, failed = min(batch_size, n - proposed), [entry["x"] for entry in ledger.having("failure")]
                 X = v_optimal(current, count, gradients, mc_points, seed * 100_003 + proposed, failed)
                 runner.run(ledger.propose(X))
@@ -111,4 +122,4 @@ def sequential_design(
         for entry in ledger.having("unusable gradient"):
             fault = entry["unusable gradient"]
             warnings.warn(f"Only the value of the run at {entry['x']} was used. {fault}", stacklevel=2)
-        return start.refit(ledger.having("value"))[0]
+        return start.refit(ledger.having("value"))

@@ -23,6 +23,8 @@ def refine(
 ) -> Tensor:
     """Move the `n x d` points together, downhill and within the box."""
     unit = ((start - bounds[0]) / (bounds[1] - bounds[0])).nan_to_num(0.0).clamp(0, 1)
-    return from_unit(
-        minimize(lambda moved: loss(from_unit(moved, bounds)), unit, 0.0, 1.0, evaluations, tolerance)[0], bounds
-    )
+
+    def losses(flat: Tensor, _: list[int]) -> Tensor:
+        return loss(from_unit(flat.view_as(start), bounds))[None]
+
+    return from_unit(minimize(losses, unit.reshape(1, -1), 0.0, 1.0, evaluations, tolerance)[0].view_as(start), bounds)

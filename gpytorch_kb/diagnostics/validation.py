@@ -8,10 +8,13 @@ from scipy.linalg import lapack
 from torch import Tensor
 
 from gpytorch_kb.adapters import describe
+from gpytorch_kb.data.observations import Observations
+from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.diagnostics.report import Report
 from gpytorch_kb.inputs import ArrayLike, as_values, as_variances, require_same_index
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.model import KnownBoundaryGP
+from gpytorch_kb.state.current import Member
 
 MOST_JOINT_POINTS = 2000
 
@@ -52,10 +55,23 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
     covariance = noise[first].diag() + cast(Tensor, found.predict(X[first], full_cov=True).covariance)
     round_off = 1e-12 * covariance.diagonal().max() + 1e-20 * y.square().max()
     if isinstance(model, KnownBoundaryGP):
-        process = model.state.process()
-        round_off += 30 * process.nugget * process.prior.at([Segment(X[first])], mean=False).prior_variance.max()
+        nugget = max(member.latent.nugget for member in model.state.members())
+        round_off += 30 * nugget * model.state.process().at([Segment(X[first])], mean=False).prior_variance.max()
     pivoted = _pivoted_errors((marginal.mean - y)[first], covariance, round_off.item())
     return Report(y, marginal.mean, marginal.variance, noise, marginal.degrees_of_freedom, pivoted)
+
+
+def _left_out(member: Member, data: TrainingData, rows: Observations, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """One GP's mean and variance for each row of a value, given the other groups."""
+    errors, variances = member.latent.left_out(groups)
+    values, noise = (
+        torch.cat([getattr(layer, name) for layer in member.latent.layers]) for name in ("values", "noise")
+    )
+    mean, variance = values - errors, (variances - noise).clamp_min(0)
+    if member.hyper.is_plain:
+        return mean, variance
+    value, slope = member.hyper.output(data).raw(Segment(rows.points), lambda wrt: mean)
+    return value(()), variance * slope(()).square()
 
 
 @torch.no_grad()
@@ -75,10 +91,11 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
             "leave_one_out takes a KnownBoundaryGP that is not a fantasy. For others, use BoTorch's loo_cv."
         )
     state, runs, observations = model.state, model.state.data.runs, model.state.data.observations
-    process, valued = state.trained_process(), ~runs.Y.isnan()
-    if len(runs.X) != state.data.scales.run_count:  # Runs that were added since have their rows in another order.
-        process = state.stored.read().posterior(state.data)
-    if valued.sum() < 2 or not process.layers or process.size <= len(process.trend.covariance):
+    state.trained_process()
+    # Runs that were added since the fit have their rows in another order.
+    members = (state if len(runs.X) == state.data.scales.run_count else state.copy()).members()
+    latent, valued = members[0].latent, ~runs.Y.isnan()
+    if valued.sum() < 2 or not latent.layers or latent.size <= len(latent.trend.covariance):
         raise ValueError(
             "Leaving one out needs two values in train_Y off the boundaries, and more rows than trend coefficients."
         )
@@ -89,17 +106,24 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
     run_there = (len(runs.X) + torch.arange(len(place)).to(of_run)).scatter(
         0, of_run, torch.arange(len(of_run)).to(of_run)
     )
-    errors, variances = process.left_out(rows.run.where(rows.run >= 0, run_there[of_row]))
-    variances = variances - torch.cat([layer.noise for layer in process.layers])
+    groups, weights = (
+        rows.run.where(rows.run >= 0, run_there[of_row]),
+        runs.Y.new_tensor([m.hyper.weight for m in members]),
+    )
+    each, spreads = map(
+        torch.stack, zip(*(_left_out(member, state.data, rows, groups) for member in members), strict=True)
+    )
+    means = weights @ each
+    variances = weights @ (spreads + (each - means).square())
 
     # A run that gives no row of its own, on a boundary or exactly repeated, is still known without it.
     exact = valued & (runs.variance == 0)
     repeated = exact & (of_run[exact].bincount(minlength=len(place))[of_run] > 1)
-    own = (rows.kind == 0) & (rows.run >= 0) & ~repeated[rows.run] & ~errors.isnan()
+    own = (rows.kind == 0) & (rows.run >= 0) & ~repeated[rows.run] & ~means.isnan()
     mean, variance = torch.zeros_like(runs.Y), torch.zeros_like(runs.Y)
     if (still_known := valued.index_fill(0, rows.run[own], False)).any():
         known = model.predict(runs.X[still_known])
         mean[still_known], variance[still_known] = known.mean, known.variance
-    mean[rows.run[own]], variance[rows.run[own]] = (rows.values - errors)[own], variances[own].clamp_min(0)
-    dof = max(state.degrees_of_freedom(process) - 1, 3)
+    mean[rows.run[own]], variance[rows.run[own]] = means[own], variances[own]
+    dof = max(state.degrees_of_freedom() - 1, 3)
     return Report(runs.Y[valued], mean[valued], variance[valued], state.run_noise(), dof)

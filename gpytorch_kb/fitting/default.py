@@ -1,92 +1,206 @@
-"""The default fit: which candidates are tried, and how the winner is calibrated. See docs/fitting.md."""
+"""The default fit, from start to finish. See docs/fitting.md."""
 
-from collections.abc import Set
+import contextlib
+import math
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
 
 import numpy as np
 import torch
 
-from gpytorch_kb.data.observations import RESOLUTION
+from gpytorch_kb.data.observations import Observations, RepeatsDiffer
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.hyperparameters import LAYER, SLACK_PENALTY, Calibration, Hyperparameters
-from gpytorch_kb.fitting.objective import Likelihood, along_boundaries
+from gpytorch_kb.fitting.calibration import MOST_MEMBERS, assessed, humbled, weighted
+from gpytorch_kb.fitting.hyperparameters import UNBOUNDED, Calibration, Hyperparameters, declarations
+from gpytorch_kb.fitting.noise import noticed, twins
+from gpytorch_kb.fitting.objective import Likelihood
+from gpytorch_kb.fitting.pool import FitOptions, Pool
 from gpytorch_kb.fitting.search import Candidate, Search
-from gpytorch_kb.processes.gaussian import FIT_NUGGET
-from gpytorch_kb.processes.posterior import Posterior, condition
+from gpytorch_kb.inputs import column_label
 
+EVALUATIONS = 35
+REVIEW = 12
+"""After this many evaluations, only the most promising candidates go on."""
+WARM_EVALUATIONS = 6
 SCREENING_ROWS = 250
-# These widen the standard deviation. They were set on the tuning problems of benchmarks/accuracy.py.
-WIDENING = {"rbf": 2.0, "matern52": 1.5}
-WIDENING_UNWARPED = 1.2
-OPTIMISM = 0.65
+NOISES = frozenset({"noise", "gradient_noise"})
 
 
-def _leader(candidates: list[Candidate]) -> Candidate:
-    return min(candidates, key=attrgetter("loss"))
-
-
-def _stages(data: TrainingData) -> list[Likelihood]:
+def _stages(observations: Observations) -> list[Observations]:
     """Growing random subsets of the points, then all of them."""
-    observations, stages, size = data.fitted_observations, [], max(SCREENING_ROWS, 12 * data.boundaries.dim)
+    stages, size = [], max(SCREENING_ROWS, 12 * observations.boundaries.dim)
     while 1.6 * size < len(observations):
         _, point = observations.points.unique(dim=0, return_inverse=True)
         luck = torch.from_numpy(np.random.default_rng(0).random(len(point))).to(point.device)[point]
         stages.append(observations[luck <= luck.kthvalue(size).values])
         size *= 3
-    return [Likelihood(stage, data) for stage in (*stages, observations)]
+    return [*stages, observations]
 
 
-def _with_slack(search: Search, leader: Candidate, likelihood: Likelihood) -> list[Candidate]:
-    """Refit with slack boundaries, where a quick look suggests that the runs do not follow on smoothly from them."""
-    variance = likelihood.profiled(leader.hyper)[1] if search.profile else leader.hyper.variance
-    spread = search.data.scales.spread / variance.sqrt().item()
-    slacks = [variance.new_tensor([min(1.0, share), LAYER]) for share in (1e-3 * spread, 3e-2 * spread, 1.0)]
-    trials = [leader.hyper.updated(slack=slack) for slack in slacks]
-    gains = [leader.loss - search.loss(trial, likelihood).item() + SLACK_PENALTY / 2 for trial in trials]
-    starts = [trials[gains.index(max(gains))]] if max(gains[:-1]) > 1 else []
-    if gains[-1] > -0.25 * len(likelihood.observations):  # The boundaries add little, and may have misled the leader.
-        starts.append(search.best_start(search.start.updated(slack=slacks[-1]), likelihood))
-    return [search.improve(start, likelihood) for start in starts]
+class _Fit:
+    def __init__(self, data: TrainingData, given: Hyperparameters, options: FitOptions) -> None:
+        self.data, self.given, self.options, self.declared = data, given, options, declarations(data.scales)
+        if not isinstance(given.kernel, str):
+            self.declared |= given.kernel.declarations(self.declared["lengthscale"].unit)
+        self.pool, self.shaped = Pool(data, options, self.declared), "shape" in options.free
+        self.stated_noise = bool((data.fitted_observations.variance > 0).any())
+        self.announced = frozenset({"noise"} if math.isnan(data.new_variance) else ())
+
+    def search(self, rows: Observations) -> Search:
+        free = self.options.free
+        fixed_noise = self.stated_noise or bool(self.announced - free - self.options.doubted)
+        if "noise" in self.options.doubted:  # So that a twin's noise applies. The other candidates have none.
+            rows = replace(rows, variance=rows.variance.masked_fill((rows.kind == 0) & (rows.variance == 0), math.nan))
+        return Search(
+            Likelihood(rows, self.data), self.declared, "outputscale" in free and not fixed_noise, not self.shaped
+        )
+
+    def starts(self, search: Search, noises: frozenset[str]) -> list[Candidate]:
+        found = self.pool.candidates(self.pool.start(self.given, noises), "noise" in noises or self.stated_noise)
+        return search.best_starts([self.prepared(search, candidate) for candidate in found])
+
+    def prepared(self, search: Search, candidate: Candidate) -> Candidate:
+        searched = {
+            name: mask for name, mask in candidate.searched.items() if name != "outputscale" or not search.profile
+        }
+        return candidate._replace(searched=searched, hyper=replace(candidate.hyper, calibration=Calibration()))
+
+    def contest(
+        self, search: Search, candidates: list[Candidate], doubt: bool, evaluations: int, step: float
+    ) -> list[Candidate]:
+        """Improve the candidates, and assess them. If they turn out to need noise, do that again with it."""
+        count, probes = len(candidates), self.pool.probes
+        noisy = twins(self.pool, candidates[0]) if doubt and self.doubts(candidates[0]) else []
+
+        def promising(found: list[Candidate]) -> list[int]:
+            risks = [candidate.risk for candidate in assessed(search, found[:count], probes)]
+            hopeful = [k for k in range(count, len(found)) if found[k].loss < found[0].loss + 1]
+            return [*np.argsort(risks)[:MOST_MEMBERS].tolist(), *hopeful, *[0] * bool(hopeful)]
+
+        review = (REVIEW, promising) if count > MOST_MEMBERS else None
+        found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
+        if not (twin := noticed(search, found[:count], found[count:])):
+            return found[:count]
+        noises = NOISES & twin.hyper.values.keys()
+        ratios = {name: twin.hyper.values[name] / twin.hyper.values["outputscale"] for name in noises}
+        others = [
+            c._replace(
+                hyper=c.hyper.updated(**{n: ratio * c.hyper.values["outputscale"] for n, ratio in ratios.items()})
+            )
+            for c in self.starts(search, noises)[1:]
+        ]
+        return self.contest(search, [self.prepared(search, twin), *others], False, EVALUATIONS, 1.0)
+
+    def doubts(self, candidate: Candidate) -> bool:
+        """With the lengthscale fixed, what looks like noise may only be the wrong lengthscale."""
+        return any(name.endswith("lengthscale") for name in candidate.searched)
+
+    def kept(self, candidates: list[Candidate], rows: int) -> list[Candidate]:
+        if not self.shaped:
+            return [min(candidates, key=lambda candidate: candidate.loss)]
+        return weighted(candidates, 1 if not self.options.average else MOST_MEMBERS if rows < 1000 else 2)
+
+    def finished(self, members: list[Candidate], others: Sequence[Hyperparameters]) -> list[Hyperparameters]:
+        if not math.isfinite(members[0].risk):
+            raise FloatingPointError("No GP could be fitted to these data. Check them for extreme values.")
+        rows = len(self.data.fitted_observations) if members[0].unknowns else math.inf
+        hypers = humbled(members, self.data.scales, rows)
+        # A later run may not suit a map of the output, as a negative one does not suit a logarithm.
+        reserve = [replace(hyper, weight=0.0) for hyper in others if hyper.is_plain][:1]
+        return hypers if any(hyper.is_plain for hyper in hypers) else hypers + reserve
+
+    def afresh(self) -> list[Hyperparameters]:
+        first, *later = _stages(self.data.fitted_observations)
+        search = self.search(first)
+        found = self.contest(search, self.starts(search, self.announced), True, EVALUATIONS, 1.0)
+        members = self.kept(found, len(self.data.fitted_observations))
+        for rows in later:
+            search, few = self.search(rows), len(rows) < 1000
+            members = [self.prepared(search, member) for member in members]
+            members = self.kept(self.contest(search, members, few, 20 if few else 8, 0.2), len(rows))
+        return self.finished(members, [candidate.hyper for candidate in sorted(found, key=lambda c: c.risk)])
+
+    def warm(self, present: Sequence[Hyperparameters]) -> list[Hyperparameters]:
+        search = self.search(self.data.fitted_observations)
+        members = [self.prepared(search, self.pool.candidate(hyper)) for hyper in present if hyper.weight]
+        found = self.contest(search, members, False, WARM_EVALUATIONS, 0.1)
+        return self.finished(self.kept(found, len(self.data.fitted_observations)), present)
+
+    def without_enough_runs(self) -> list[Hyperparameters]:
+        """The rows cannot identify a variance, so the boundaries' samples give the scale and the lengthscales."""
+        data, free, start = self.data, self.options.free, self.pool.start(self.given, self.announced)
+        # An input that is idle on the boundaries may matter off them. Only runs can show that it does not.
+        lengthscale = self.declared["lengthscale"]._replace(limits=(-7, 0), penalty=lambda z: z.square().sum(-1))
+        search = Search(
+            Likelihood(data.fitted_observations, data), self.declared | {"lengthscale": lengthscale}, False, True
+        )
+        searched = {
+            name: mask for name, mask in self.pool.candidate(start).searched.items() if name.endswith("lengthscale")
+        }
+        hyper = search.improve([Candidate(start, searched)], EVALUATIONS)[0].hyper
+        if "outputscale" in free:
+            sampled = data.samples.variance(hyper.prior(data)) if hyper.is_plain else 0.0
+            hyper = hyper.updated(outputscale=self.declared["outputscale"].unit.clamp_min(sampled))
+        # Off a boundary the simulator may vary more than on it, and two or three runs may be alike by chance.
+        factor = 4.0 if data.samples.informative else 36.0
+        return [replace(hyper, calibration=Calibration(factor if len(data.observations) and "outputscale" in free else 1.0))]
+
+    def without_variation(self) -> list[Hyperparameters]:
+        """Nothing shows how much the simulator may vary elsewhere, so the intervals are in effect unbounded."""
+        data, hyper = self.data, self.pool.start(self.given, self.announced)
+        if (count := len(data.observations)) > 1:
+            warnings.warn(
+                f"All {count} runs gave {data.scales.level:g}, so nothing shows how much the simulator varies, and the "
+                "intervals are in effect unbounded. Add a run where it differs, or give outputscale.",
+                stacklevel=2,
+            )
+        if "lengthscale" in self.options.free:
+            hyper = hyper.updated(lengthscale=data.scales.width * count ** (-1 / data.boundaries.dim) / 2)
+        hyper = hyper.updated(outputscale=hyper.box.new_tensor([max(1.0, data.scales.level**2)]))
+        return [replace(hyper, calibration=Calibration(UNBOUNDED))]
 
 
-def _widening(hyper: Hyperparameters, data: TrainingData, warped: bool) -> float:
-    """The factor on the standard deviation that allows for tuned hyperparameters and a kernel that is not the truth."""
-    rows, prior = data.fitted_observations, Posterior(hyper.prior(data, hyper.variance), nugget=FIT_NUGGET)
-    posterior = condition(prior, rows.rows, rows.values, rows.floor)
-    errors, variances = posterior.left_out(torch.arange(len(rows), device=rows.run.device))
-    # The more of the spread that the fit explains with few rows per input, the more of that is luck.
-    explained = (errors.square() * RESOLUTION**2 / rows.floor).nanmean().rsqrt().clamp(1, 1e4)
-    luck = explained ** (OPTIMISM * min(0.3, data.boundaries.dim / len(errors)))
-    base = WIDENING[str(hyper.kernel)] if warped else WIDENING_UNWARPED
-    return (base * luck * (errors.square() / variances).nanmean().sqrt().clamp_min(1)).item()
+def _warn_if_detached(members: Sequence[Hyperparameters], pool: Pool) -> None:
+    """Most of the weight may have gone to GPs that leave a face's values within about a hundredth of the box."""
+    data = pool.data
+    for column, at in (next(iter(b.fixed.items())) for b in data.layout.boundaries if len(b.fixed) == 1):
+        inwards = 0 if pool.logged[column] else int(at <= pool.box[0, column]) - int(at >= pool.box[1, column])
+        steepness = [
+            m.values["approach"][column] if "approach" in m.values else 0.6 * inwards * m.values["stretch"][column]
+            for m in members
+            if m.values.keys() & {"approach", "stretch"}
+        ]
+        weights = [m.weight for m in members if m.values.keys() & {"approach", "stretch"}]
+        if sum(weight for weight, steep in zip(weights, steepness, strict=True) if steep > 5) > 0.5:
+            warnings.warn(
+                f"The runs do not tend to the boundary on {column_label(column, data.names)}, so the fit follows it "
+                "only very close to it. That is right for a thin boundary layer. Otherwise check the boundary's "
+                "function: its units, and that it takes the columns in the order of train_X.",
+                stacklevel=2,
+            )
 
 
 @torch.no_grad()
-def estimate(data: TrainingData, hyper: Hyperparameters, free: Set[str]) -> Hyperparameters:
-    """`hyper` with the `free` ones estimated, and calibrated."""
-    first, *later = stages = _stages(data)
-    search = Search(stages[-1], hyper, free)
-    candidates = [search.improve(search.best_start(search.start, first), first)]
-    if "kernel" in free and all(wrt.count(column) <= 2 for wrt in data.orders for column in wrt):
-        smooth, stretch = candidates[0].hyper, 2 if "lengthscale" in free else 1
-        candidates.append(
-            search.improve(smooth.updated("matern52", lengthscale=stretch * smooth.values["lengthscale"]), first)
-        )
-    if "slack" in free and search.enough and data.layout.boundaries:
-        candidates += _with_slack(search, _leader(candidates), first)
-    for stage in later:
-        evaluations = 25 if len(stage.observations) < 1000 else 10
-        contenders = [_leader(candidates)] if stage is later[-1] else candidates
-        candidates = [search.improve(found.hyper, stage, evaluations, step=0.2) for found in contenders]
-    hyper, least = _leader(candidates).hyper, search.declared["outputscale"].unit
-    if not search.enough and "outputscale" in free:
-        hyper = hyper.updated(outputscale=least.clamp_min(data.samples.variance(along_boundaries(hyper, data))))
-    if not search.profile:
-        return hyper.updated(smoother=None)
-    squares, _, count, variance = stages[-1].terms(hyper)
-    # Dividing by count - 2 gives the variance of the Student-t posterior (Stephenson 2008, section 2.2).
-    estimated = squares / (count - 2).clamp_min(1) + RESOLUTION**2 * least
-    hyper = hyper.updated(outputscale=hyper.values["outputscale"] * estimated / variance, smoother=None)
-    widening = _widening(hyper, data, "bend" in free) if search.searched else 1.0
-    return replace(hyper, calibration=Calibration(widening**2, student_t=True))
+def estimate(
+    data: TrainingData, present: Sequence[Hyperparameters], options: FitOptions, warm: bool
+) -> tuple[TrainingData, list[Hyperparameters]]:
+    """The members of the average, best first, and the data marked with any noise that the fit found."""
+    if "noise" in options.doubted and warm and "noise" in present[0].values:
+        data = data.with_noise(True)
+    elif "noise" in options.doubted:
+        with contextlib.suppress(RepeatsDiffer):
+            len((exact := data.with_noise(False)).observations)
+            data = exact
+    fit, rows = _Fit(data, present[0], options), data.fitted_observations
+    levels = torch.cat([rows.level[rows.kind == 0], data.samples.levels])
+    constant = len(rows) > 0 and bool((levels == levels[:1]).all() and not rows.values[rows.kind > 0].any())
+    coefficients = max(0, 1 + data.trend.degree * data.boundaries.dim) - data.level_is_unknown
+    if constant and "outputscale" in options.free and data.trend.degree >= 0 and not fit.stated_noise:
+        members = fit.without_variation()
+    elif len(rows) - coefficients <= 2:
+        members = fit.without_enough_runs()
+    else:
+        members = fit.warm(present) if warm else fit.afresh()
+        _warn_if_detached(members, fit.pool)
+    return data.with_noise("noise" in members[0].values) if "noise" in options.doubted else data, members

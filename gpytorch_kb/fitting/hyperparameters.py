@@ -1,4 +1,4 @@
-"""Each hyperparameter is declared here once, and `Hyperparameters.prior` says what it does.
+"""Each hyperparameter is declared here once, and `Hyperparameters` says what it does.
 
 The search, the model's parameters, `model.hyperparameters` and the saved file all follow the declarations.
 """
@@ -13,18 +13,22 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.kernels.families import KERNELS
 from gpytorch_kb.kernels.product import Slack
-from gpytorch_kb.kernels.stationary import KERNELS
+from gpytorch_kb.kernels.rows import Rows, join
 from gpytorch_kb.kernels.warp import Warp
+from gpytorch_kb.processes.mapped import Mapped
+from gpytorch_kb.processes.outputs import BoxCox, Departure, OutputMap
 from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.prior import Prior
+from gpytorch_kb.processes.process import VARIANCE_FLOOR, Process
+from gpytorch_kb.processes.trend import Trend
 
-LAYER = 3e-3
-"""The typical thickness of a slack boundary's layer, over the box's width."""
-SLACK_PENALTY = 6.0
-"""Prior odds of about 20 to 1 that the simulator is smooth right up to its boundaries."""
+UNBOUNDED = 1e8
+"""The factor on a variance that the data say nothing about."""
 
 Values = Mapping[str, Tensor]
 
@@ -33,15 +37,16 @@ class Hyperparameter(NamedTuple):
     """It is searched as z, between the `limits`. Its value is `unit * exp(z)` if it is positive, and otherwise z."""
 
     unit: Tensor
-    positive: bool
-    limits: tuple[float, float]
+    positive: bool = False
+    limits: tuple[float, float] | None = None
+    """None for a constant, which is set from the data and never searched."""
     stride: float = 1.0
     """About how far z moves in a search's first step."""
     penalty: Any = None
     """The function from a `... x size` z to minus twice its log prior."""
     start: float = 0.0
-    optional: bool = False
-    """Whether a model may do without it. It is then stored as zeros."""
+    neutral: float = 0.0
+    """The value at which it has no effect."""
 
     def encode(self, value: Tensor) -> Tensor:
         return (value / self.unit).log() if self.positive else value
@@ -64,38 +69,51 @@ class StudentT(NamedTuple):
         return (self[0] + 1) * torch.log1p(z.square() / (self[0] * self.scale**2)).sum(-1)
 
 
-WARP_PRIORS = {"bend": StudentT(3, 0.6), "growth": StudentT(2, 0.1)}
+class Shared(NamedTuple):
+    """A prior under which the entries scatter by 1 about a common value, which scatters by `spread` about `centre`."""
+
+    centre: float
+    spread: float
+
+    def __call__(self, z: Tensor) -> Tensor:
+        common = z.mean(-1, keepdim=True)
+        return ((common[..., 0] - self.centre) / self.spread).square() + (z - common).square().sum(-1)
 
 
-def _about_a_common_factor(z: Tensor) -> Tensor:
-    common = z.mean(-1, keepdim=True)
-    return (common[..., 0] / 1.5).square() + ((z - common) / 0.8).square().sum(-1)
-
-
-def _thin_layer(z: Tensor) -> Tensor:
-    return SLACK_PENALTY + ((z[..., 1] - math.log(LAYER)) / 1.5).square()
+WARP_PRIORS = {"stretch": StudentT(3, 1.2), "growth": StudentT(2, 0.2)}
 
 
 def declarations(scales: Scales) -> dict[str, Hyperparameter]:
-    width, variance = scales.width, scales.width.new_tensor([scales.spread**2])
-    typical = 0.5 * math.sqrt(len(width)) * width
+    width, variance, one = scales.width, scales.width.new_tensor([scales.spread**2]), scales.width.new_ones(1)
     return {
-        "lengthscale": Hyperparameter(typical, True, (-7, 7), 1.0, _about_a_common_factor),
+        "lengthscale": Hyperparameter(0.5 * math.sqrt(len(width)) * width, True, (-7, 8), 1.0, Shared(0.7, 1.5)),
         "outputscale": Hyperparameter(variance, True, (-20, 25), 3.0),
-        "noise": Hyperparameter(variance, True, (-25, 2), 3.0, start=math.log(1e-2)),
-        # The log of how much longer each lengthscale is on the boundaries. Only the fit's objective uses it.
-        "smoother": Hyperparameter(width, False, (0, 12), 1.5, lambda z: 2 * z.sum(-1), optional=True),
-        "bend": Hyperparameter(width, False, (-5, 5), 1.0, WARP_PRIORS["bend"], optional=True),
-        "growth": Hyperparameter(width, False, (-4, 4), 0.4, WARP_PRIORS["growth"], optional=True),
-        # The share of the boundaries' values that fades within a layer, and its thickness over the box's width.
-        "slack": Hyperparameter(width.new_ones(2), True, (-20, 0), 2.0, _thin_layer, optional=True),
+        # The variance of a run's value; that of a slope, times its column's width squared.
+        "noise": Hyperparameter(variance, True, (-30, 2), 3.0, start=-6),
+        "gradient_noise": Hyperparameter(variance, True, (-30, 4), 3.0, start=-8),
+        # A logarithmic warp, or else a rational one, and the growth of the amplitude along it.
+        "stretch": Hyperparameter(width, False, (-15, 15), 4.0, WARP_PRIORS["stretch"]),
+        "bend": Hyperparameter(width, False, (-5, 5), 1.0, StudentT(3, 0.6)),
+        "growth": Hyperparameter(width, False, (-4, 4), 0.4, WARP_PRIORS["growth"]),
+        # A radial kernel's oblique direction, per width; the logits of the ANOVA kernel's shares.
+        "ridge": Hyperparameter(width, False, (-50, 50), 0.5, StudentT(3, 0.5)),
+        "importance": Hyperparameter(width, False, (-14, 6), 2.0, Shared(-1, 3)),
+        # 1 if the trend has a plane.
+        "plane": Hyperparameter(one),
+        # As for BoxCox.
+        "power": Hyperparameter(one, False, (-1, 2), 0.3, start=0.5, neutral=1.0),
+        "anchors": Hyperparameter(width.new_ones(3)),
+        # As for Departure: its size, the bend of its closeness in each face's column, and its fade.
+        "departure": Hyperparameter(one),
+        "approach": Hyperparameter(width, False, (0, 12), 1.0, start=1.3),
+        "fade": Hyperparameter(one),
+        # Only in models from format 1: the share of the boundaries' values that fades in a layer, and its thickness.
+        "slack": Hyperparameter(width.new_ones(2), True),
     }
 
 
 class OwnKernel(Protocol):
     """A kernel that the user built, with hyperparameters of its own in place of the lengthscale."""
-
-    kernel: Any
 
     def declarations(self, typical_lengthscale: Tensor) -> dict[str, Hyperparameter]: ...
 
@@ -106,16 +124,16 @@ class OwnKernel(Protocol):
 
 
 class Calibration(NamedTuple):
-    """What turns the fitted process's variance into an honest one. It leaves the mean unchanged."""
+    """What turns a fitted process's variance into an honest one."""
 
     variance_factor: float = 1.0
     student_t: bool = False
-    """Whether the outputscale is an estimate from exact runs, which makes predictions Student-t."""
+    """Whether the outputscale is an estimate in closed form, which makes predictions Student-t."""
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """`values` holds `... x size` tensors in raw units. The warp and the slack are relative to `box`."""
+    """Those of one GP, or of a batch. `values` holds `... x size` tensors in raw units, and shapes are over `box`."""
 
     kernel: str | OwnKernel
     values: Values
@@ -123,30 +141,89 @@ class Hyperparameters:
     straight: Tensor | None = None
     """As for `Warp`."""
     calibration: Calibration = Calibration()
+    weight: float = 1.0
+    """Its share of an average."""
 
     def updated(self, kernel: Any = None, **values: Tensor | None) -> Hyperparameters:
-        """None removes an optional value."""
+        """None removes a value."""
         kept = {name: value for name, value in {**self.values, **values}.items() if value is not None}
         return replace(self, kernel=kernel or self.kernel, values=kept)
-
-    def prior(self, data: TrainingData, scale: Tensor | None = None) -> Prior:
-        """The process given the boundaries, with variance `scale`, by default 1."""
-        values, width = {name: value[..., None, :] for name, value in self.values.items()}, self.box[1] - self.box[0]
-        if isinstance(self.kernel, str):
-            prior = Prior([KERNELS[self.kernel](range(len(width)), values["lengthscale"])])
-        else:
-            prior = self.kernel.prior(self.values)
-        if "bend" in values or "growth" in values:
-            bend, growth = (values.get(name, 0 * width) for name in WARP_PRIORS)
-            prior = prior.warped(Warp(self.box[0], width, bend, growth, self.straight))
-        slack = Slack(values["slack"][..., :1], values["slack"][..., 1:] * width) if "slack" in values else None
-        return prior.scaled(scale).with_trend(data.trend).on_boundaries(data.boundaries, slack)
 
     @property
     def variance(self) -> Tensor:
         """The calibrated prior variance."""
         return self.calibration.variance_factor * self.values["outputscale"][..., 0]
 
-    def posterior(self, data: TrainingData) -> Posterior:
-        """The calibrated process given the boundaries and the runs."""
-        return data.observations.assimilated(self.prior(data, self.variance), self.values["noise"])
+    @property
+    def is_plain(self) -> bool:
+        """Whether the simulator itself is the GP."""
+        return not self.values.keys() & {"power", "departure"}
+
+    def output(self, data: TrainingData) -> OutputMap:
+        values, departure = self.values, None
+        if "departure" in values:
+            columns, places = zip(*((b.columns[0], b.sites[0].location[0]) for b in data.layout.blocks), strict=True)
+            at, blank = self.box.new_tensor(places), 0 * self.box[0]
+            far = (self.box[:, columns] - at).gather(0, (self.box[:, columns] - at).abs().argmax(0, keepdim=True))
+            bend, fade = values.get("approach", blank)[..., None, columns], values.get("fade", blank[:1])[..., None]
+            departure = Departure(data.boundaries, [*columns], Warp(at, far, bend, 0 * at), fade, values["departure"])
+        return OutputMap(BoxCox(values["power"], values["anchors"]) if "power" in values else None, departure)
+
+    def prior(self, data: TrainingData, scale: Tensor | None = None, output: OutputMap | None = None) -> Prior:
+        """The latent process before any run, with variance `scale`, by default 1."""
+        values, width = {name: value[..., None, :] for name, value in self.values.items()}, self.box[1] - self.box[0]
+        transform, departure = output or self.output(data)
+        if "ridge" in values:
+            values["ridge"] = values["ridge"] / width
+        if isinstance(self.kernel, str):
+            prior = Prior(KERNELS[self.kernel](values, () if departure else data.boundaries.fixed_columns))
+        else:
+            prior = self.kernel.prior(self.values)
+        if values.keys() & {"stretch", "bend", "growth"}:
+            bend, growth = values.get("stretch", values.get("bend", 0 * width)), values.get("growth", 0 * width)
+            prior = prior.warped(Warp(self.box[0], width, bend, growth, self.straight, "stretch" in values))
+        trend: Any = Trend(data.trend.known, 1, data.trend.box, values["plane"]) if "plane" in values else data.trend
+        if departure or transform:  # The flat prior makes the level immaterial, and the latent one is near zero.
+            trend = replace(trend, known=0 * trend.known)
+        prior = prior.scaled(scale).with_trend(trend)
+        slack = Slack(values["slack"][..., :1], values["slack"][..., 1:] * width) if "slack" in values else None
+        return prior if departure else prior.on_boundaries(data.boundaries, slack, transform)
+
+    def noise(self, data: TrainingData, observations: Observations) -> Tensor:
+        """The `... x N` variances of the rows, in raw units."""
+        noise = torch.where(observations.variance.isnan(), self.values.get("noise", 0.0), observations.variance)
+        if "gradient_noise" in self.values:
+            per_width = observations.from_gradients * observations.floor / (RESOLUTION * data.scales.spread) ** 2
+            noise = noise + self.values["gradient_noise"] * per_width
+        return noise + observations.floor
+
+    def latent(self, observations: Observations, rows: Rows, output: OutputMap) -> tuple[Tensor, Any]:
+        """The `... x N` latent values of the rows, and their changes per unit of the raw ones."""
+        if self.is_plain:
+            return observations.values, 1.0
+        sizes = [segment.points.shape[-2] for segment in rows]
+        parts = map(output.latent, rows, observations.values.split(sizes), observations.level.split(sizes))
+        values, gains = zip(*parts, strict=True)
+        return join(values, -1, 1), join(gains, -1, 1)
+
+    def posterior(
+        self, data: TrainingData, observations: Observations, onto: Posterior | None = None
+    ) -> Posterior | None:
+        """The latent process given some rows, and any in `onto`. None if the output's map cannot represent them."""
+        output = self.output(data)
+        if onto is None:
+            precision = data.level_is_unknown / (UNBOUNDED * self.variance.item())
+            onto = Posterior(self.prior(data, self.variance, output), trend_precision=precision)
+        if not len(observations):
+            return onto
+        values, gains = self.latent(observations, observations.rows, output)
+        one_sign = output.transform is None or bool((observations.level * output.transform.typical > 0).all())
+        if not (one_sign and math.isfinite((values * gains).sum())):
+            return None
+        return observations.assimilated(onto, values, self.noise(data, observations) * gains**2)
+
+    def process(self, data: TrainingData, latent: Posterior, centre: Posterior | None = None) -> Process:
+        """The simulator's process, from the latent one."""
+        if self.is_plain:
+            return latent
+        return Mapped(latent, self.output(data), VARIANCE_FLOOR * data.scales.spread**2, centre)

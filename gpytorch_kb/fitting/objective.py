@@ -10,6 +10,7 @@ from torch import Tensor
 from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
+from gpytorch_kb.kernels.rows import join
 from gpytorch_kb.processes.gaussian import density_terms
 from gpytorch_kb.processes.prior import Prior
 
@@ -22,23 +23,18 @@ def log_prior(hyper: Hyperparameters, declared: Mapping[str, Hyperparameter]) ->
     return -0.5 * sum(own.penalty(own.encode(value)) for own, value in present if own.penalty)
 
 
-def along_boundaries(hyper: Hyperparameters, data: TrainingData) -> Prior:
-    """The prior that the boundaries' samples are taken to follow."""
-    if "smoother" in hyper.values:
-        hyper = hyper.updated(lengthscale=hyper.values["lengthscale"] * hyper.values["smoother"].exp())
-    return hyper.prior(data)
-
-
 def boundary_evidence(hyper: Hyperparameters, data: TrainingData) -> Tensor | float:
-    return data.samples.log_likelihood(along_boundaries(hyper, data)) if data.samples.informative else 0.0
+    if not (data.samples.informative and hyper.is_plain):
+        return 0.0
+    return data.samples.log_likelihood(hyper.prior(data), hyper.values["outputscale"].ndim - 1)
 
 
 class Likelihood:
-    """The density of some observations as a function of the hyperparameters. It calls the boundaries once."""
+    """The density of some observations as a function of the hyperparameters. It calls the user's functions once."""
 
     def __init__(self, observations: Observations, data: TrainingData) -> None:
-        self.observations, self.data, self.rows = observations, data, observations.segments(TILE)
-        self.exact = not observations.variance.nan_to_num(1.0).any()
+        self.observations, self.data = observations, data
+        self.rows = observations.segments(TILE) if len(observations) > TILE else observations.rows
         self._row_weights = (observations.floor[:1] / observations.floor)[:, None]
         with torch.no_grad():
             self.gaps = [*map(Prior([], trend=data.trend).on_boundaries(data.boundaries).gaps, self.rows)]
@@ -46,27 +42,32 @@ class Likelihood:
     def terms(
         self, hyper: Hyperparameters, values: Any = None, noise: Any = None, vague: float = 0.0
     ) -> tuple[Tensor, ...]:
-        """`density_terms`, and the variance that they are relative to.
+        """`density_terms`, with the Jacobian of the output's map, and the variance that they are relative to.
 
         Args:
-            hyper: For exact data, the terms depend on the outputscale only through the floor on the noise.
+            hyper: The terms depend on the outputscale only through the noise over it.
             values: In place of the observations' own.
             noise: Likewise.
             vague: The prior variance of the trend's coefficients, over the outputscale. By default their prior is flat.
         """
-        prior = hyper.prior(self.data)
+        output, observations = hyper.output(self.data), self.observations
+        prior = hyper.prior(self.data, None, output)
         variance = hyper.values["outputscale"][..., 0] * (1 if prior.scale is None else prior.scale)
         rows = prior.kernel.locate(self.rows)
-        mean, basis = prior.mean_and_basis(rows, self.gaps)
+        mean, basis = prior.mean_and_basis(rows, self.gaps if hyper.is_plain else [*map(prior.gaps, rows)])
         if vague:
             basis = math.sqrt(vague) * basis
         else:  # Long lengthscales shrink the basis towards zero. Unless it is normalised, a flat prior rewards that.
             squared_norms = (basis.square() * self._row_weights).sum(-2, keepdim=True)
             basis = basis * squared_norms.where(squared_norms > 0, 1.0).rsqrt()
+        latent, gains = hyper.latent(observations, self.rows, output) if values is None else (values, 1.0)
+        noise = (hyper.noise(self.data, observations) if noise is None else noise) * gains**2 / variance[..., None]
         tiles = prior.kernel.tiles([(first, second) for i, first in enumerate(rows) for second in rows[: i + 1]], None)
-        columns = torch.cat([((self.observations.values if values is None else values) - mean)[..., None], basis], -1)
-        noise = (self.observations.noise(hyper.values["noise"]) if noise is None else noise) / variance[..., None]
-        return *density_terms(tiles, noise, columns, prior.kernel.round_off(rows), flat=not vague), variance
+        columns, round_off = join([(latent - mean)[..., None], basis], -1), prior.kernel.round_off(rows)
+        squares, determinant, count = density_terms(tiles, noise, columns, round_off, flat=not vague)
+        if not hyper.is_plain:  # Over the count, not the rows, or a map could gain by shrinking everything.
+            determinant = determinant - 2 * count * gains.abs().log().mean(-1)
+        return squares, determinant, count, variance
 
     def log_density(self, hyper: Hyperparameters, *args: Any, **options: Any) -> Tensor:
         """It takes the arguments of `terms`."""
@@ -75,8 +76,7 @@ class Likelihood:
         squares, determinant, count, variance = self.terms(hyper, *args, **options)
         return -0.5 * (count * torch.log(2 * math.pi * variance) + determinant + squares / variance)
 
-    def profiled(self, hyper: Hyperparameters) -> tuple[Tensor, Tensor]:
-        """For exact data, the log-density at the best variance, up to a constant, and that variance."""
-        (squares, determinant, count, _), spread = self.terms(hyper), self.data.scales.spread
-        variance = squares / count + (RESOLUTION * spread) ** 2
-        return -0.5 * (count * torch.log(variance / spread**2) + determinant), variance
+    def profiled(self, hyper: Hyperparameters) -> Tensor:
+        """The log-density, up to a constant, with the variance and any inferred noise scaled to their best."""
+        squares, determinant, count, _ = self.terms(hyper)
+        return -0.5 * (count * torch.log(squares / count / self.data.scales.spread**2 + RESOLUTION**2) + determinant)

@@ -1,85 +1,144 @@
-"""Maximise the posterior over the hyperparameters that the user left free."""
+"""Maximise the posterior over the hyperparameters of several GPs at once. Those of one structure share a batch."""
 
-from collections.abc import Set
-from dataclasses import replace
-from typing import NamedTuple
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters, declarations
+from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
 from gpytorch_kb.fitting.objective import Likelihood, boundary_evidence, log_prior
 from gpytorch_kb.optimize import minimize
 
 
 class Candidate(NamedTuple):
-    loss: float
     hyper: Hyperparameters
+    searched: Mapping[str, Tensor]
+    """For each hyperparameter that the search may move, which of its entries."""
+    loss: float = math.inf
+    risk: float = math.inf
+    """Its mean calibrated variance over the box: its own estimate of its squared error."""
+
+    @property
+    def unknowns(self) -> int:
+        return sum(int(mask.sum()) for name, mask in self.searched.items() if name != "outputscale")
 
 
+def batches(candidates: Sequence[Candidate], numbers: Collection[int]) -> list[list[int]]:
+    alike = defaultdict(list)
+    for number in numbers:
+        hyper = candidates[number].hyper
+        alike[hyper.kernel if isinstance(hyper.kernel, str) else number, "departure" in hyper.values].append(number)
+    return list(alike.values())
+
+
+@dataclass(frozen=True)
 class Search:
     """Everything is relative to the problem's own scales, so units matter only through round-off."""
 
-    def __init__(self, likelihood: Likelihood, hyper: Hyperparameters, free: Set[str]) -> None:
-        self.data, self.declared, scales = likelihood.data, declarations(likelihood.data.scales), likelihood.data.scales
-        if not isinstance(hyper.kernel, str):
-            own = hyper.kernel.declarations(self.declared["lengthscale"].unit)
-            self.declared, free = {**self.declared, **own}, {*free, *own}
-        starts = {name: self.declared[name].default for name in free & self.declared.keys() - {"slack", "smoother"}}
-        if "lengthscale" in free:
-            starts["lengthscale"] = 0.75 * starts["lengthscale"]
-        self.start = replace(hyper, calibration=Calibration()).updated("rbf" if "kernel" in free else None, **starts)
-        if "bend" in free:
-            self.start = replace(self.start.updated(slack=None), box=scales.box, straight=None)
-        rows = len(likelihood.observations)
-        self.enough = rows > len(scales.width) + 3 or (rows > 0 and bool(likelihood.terms(self.start)[2] > 2))
-        """Whether the rows that the trend leaves over can identify a variance."""
-        if not self.enough:
-            free = {name for name in free if name not in ("outputscale", "noise", "bend", "growth")}
-            # An input that is idle on the boundaries may matter off them. Only runs can show that it does not.
-            self.declared["lengthscale"] = self.declared["lengthscale"]._replace(limits=(-7, 0))
-        elif "smoother" in free and self.data.samples.informative:
-            self.start = self.start.updated(smoother=self.declared["smoother"].default)
-        self.profile = likelihood.exact and "outputscale" in free
-        """Whether the best outputscale has a closed form."""
-        self.searched = [
-            name for name in self.declared if name in free and not (self.profile and name == "outputscale")
-        ]
+    likelihood: Likelihood
+    declared: Mapping[str, Hyperparameter]
+    profile: bool
+    """Whether the best outputscale has a closed form."""
+    evidence: bool
+    """Whether the boundaries' samples count too."""
 
-    def loss(self, hyper: Hyperparameters, likelihood: Likelihood) -> Tensor:
-        density = likelihood.profiled(hyper)[0] if self.profile else likelihood.log_density(hyper)
+    def _value(self, hyper: Hyperparameters, name: str) -> Tensor:
+        own = self.declared[name]
+        return hyper.values[name] if name in hyper.values else torch.full_like(own.unit, own.neutral)
+
+    def stacked(self, hypers: Sequence[Hyperparameters]) -> Hyperparameters:
+        """One batch. A GP that lacks a hyperparameter gets its neutral value."""
+        if len(hypers) == 1:
+            return hypers[0]
+        present = {name: value for hyper in hypers for name, value in hyper.values.items()}
+        values = {name: torch.stack([self._value(hyper, name) for hyper in hypers]) for name in present}
+        return replace(hypers[0], values=values | {name: present[name] for name in present.keys() & {"anchors"}})
+
+    def _loss(self, hyper: Hyperparameters) -> Tensor:
+        density = self.likelihood.profiled(hyper) if self.profile else self.likelihood.log_density(hyper)
         own = 0.0 if isinstance(hyper.kernel, str) else hyper.kernel.log_prior(hyper.values)
-        return -(density + boundary_evidence(hyper, self.data) + log_prior(hyper, self.declared) + own)
+        evidence = boundary_evidence(hyper, self.likelihood.data) if self.evidence else 0.0
+        return -(density + evidence + log_prior(hyper, self.declared) + own).reshape(-1)
 
-    def best_start(self, hyper: Hyperparameters, likelihood: Likelihood) -> Hyperparameters:
+    def each(self, function: Callable[[list[int]], Tensor], groups: list[list[int]], order: Sequence[int]) -> Tensor:
+        """A function of batches, over them all. A GP that overflows gets infinity, and takes no other with it."""
+        found = []
+        for numbers in groups:
+            try:
+                found.append(function(numbers))
+            except (FloatingPointError, torch.linalg.LinAlgError):
+                alone = [[number] for number in numbers]
+                endless = self.likelihood.data.scales.box.new_full((1,), math.inf)
+                found.append(self.each(function, alone, numbers) if len(numbers) > 1 else endless)
+        places = [number for numbers in groups for number in numbers]
+        return torch.cat(found)[[places.index(number) for number in order]].nan_to_num(math.inf, math.inf, math.inf)
+
+    def losses(self, candidates: Sequence[Candidate]) -> Tensor:
+        everyone = range(len(candidates))
+        groups = batches(candidates, everyone)
+        return self.each(
+            lambda numbers: self._loss(self.stacked([candidates[k].hyper for k in numbers])), groups, everyone
+        )
+
+    def best_starts(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Try shorter lengthscales, down to the runs' spacing. At one far too long, the slope points the wrong way."""
-        dim, lengths = self.data.boundaries.dim, [name for name in self.searched if name.endswith("lengthscale")]
-        ratio, trials = 0.375 * dim**0.5 * max(len(likelihood.observations), 1) ** (1 / dim), [hyper]
-        while lengths and ratio > 3 ** (len(trials) - 1):
-            trials.append(hyper.updated(**{name: trials[-1].values[name] / 3 for name in lengths}))
-        return min(trials, key=lambda trial: self.loss(trial, likelihood).item()) if len(trials) > 1 else hyper
+        dim, count = self.likelihood.data.boundaries.dim, len(self.likelihood.observations)
+        lengths = [name for name in candidates[0].searched if name.endswith("lengthscale")]
+        spacing = max(count, 1) ** (-1 / dim) / (0.5 * dim**0.5)
+        factors = [(2.0 if count > 2 else 1.0) / 3**k for k in range(8) if k == 0 or 2 / 3 ** (k - 1) > spacing]
+        if not lengths:
+            return list(candidates)
+        trials = [
+            [c._replace(hyper=c.hyper.updated(**{n: factor * c.hyper.values[n] for n in lengths})) for c in candidates]
+            for factor in factors
+        ]
+        chosen = torch.stack([*map(self.losses, trials)]).argmin(0).tolist()
+        return [trials[best][number] for number, best in enumerate(chosen)]
 
     def improve(
-        self, hyper: Hyperparameters, likelihood: Likelihood, evaluations: int = 70, step: float = 1.0
-    ) -> Candidate:
-        """Descend from `hyper`, with a first move of about `step` in the logarithms."""
-        if not (unknowns := {name: self.declared[name] for name in self.searched if name in hyper.values}):
-            return Candidate(self.loss(hyper, likelihood).item(), hyper)
-        sizes = [len(own.unit) for own in unknowns.values()]
-        lower, upper, strides = np.repeat([(*own.limits, step * own.stride) for own in unknowns.values()], sizes, 0).T
-        stride = hyper.box.new_tensor(strides)
+        self, candidates: Sequence[Candidate], evaluations: int, step: float = 1.0, review: Any = None
+    ) -> list[Candidate]:
+        """Descend from the candidates, with a first move of about `step` strides.
 
-        def decode(z: Tensor) -> Hyperparameters:
-            parts = zip(unknowns.items(), (stride * z).split(sizes), strict=True)
-            return hyper.updated(**{name: own.decode(part) for (name, own), part in parts})
-
-        best, least = minimize(
-            lambda z: self.loss(decode(z), likelihood),
-            torch.cat([own.encode(hyper.values[name]) for name, own in unknowns.items()]) / stride,
-            lower / strides,
-            upper / strides,
-            evaluations,
-            tolerance=max(0.1, 1e-3 * len(likelihood.observations)),
+        `review` is a number of evaluations, and a function from the candidates by then to those that are to go on.
+        """
+        unknowns = {name: own for name, own in self.declared.items() if any(name in c.searched for c in candidates)}
+        if not unknowns:
+            return [c._replace(loss=loss) for c, loss in zip(candidates, self.losses(candidates).tolist(), strict=True)]
+        sizes, like = [len(own.unit) for own in unknowns.values()], candidates[0].hyper.box
+        settings = [(*(own.limits or ()), step * own.stride) for own in unknowns.values()]
+        lower, upper, strides = np.repeat(settings, sizes, 0).T
+        start = torch.stack(
+            [torch.cat([u.encode(self._value(c.hyper, n)) for n, u in unknowns.items()]) for c in candidates]
         )
-        return Candidate(least, decode(best))
+        mask = torch.stack(
+            [torch.cat([c.searched.get(n, u.unit.isnan()) for n, u in unknowns.items()]) for c in candidates]
+        )
+        stride, fixed = like.new_tensor(strides), dict[tuple[int, ...], Hyperparameters]()
+
+        def moved(hyper: Hyperparameters, z: Tensor, numbers: list[int]) -> Hyperparameters:
+            z = torch.where(mask[numbers], stride * z, start[numbers])
+            parts = zip(unknowns.items(), (z[0] if len(numbers) == 1 else z).split(sizes, -1), strict=True)
+            names = {name for number in numbers for name in candidates[number].searched}
+            return hyper.updated(**{name: own.decode(part) for (name, own), part in parts if name in names})
+
+        def losses(z: Tensor, active: list[int]) -> Tensor:
+            def loss(numbers: list[int]) -> Tensor:
+                if tuple(numbers) not in fixed:
+                    fixed[tuple(numbers)] = self.stacked([candidates[number].hyper for number in numbers])
+                return self._loss(moved(fixed[tuple(numbers)], z[[*map(active.index, numbers)]], numbers))
+
+            return self.each(loss, batches(candidates, active), active)
+
+        def found(z: Tensor, least: list[float]) -> list[Candidate]:
+            return [c._replace(hyper=moved(c.hyper, z[[k]], [k]), loss=least[k]) for k, c in enumerate(candidates)]
+
+        tolerance = max(0.06, 5e-4 * len(self.likelihood.observations))
+        check = review and (review[0], lambda z, least: review[1](found(z, least)))
+        first = (start / stride).where(mask, like.new_tensor(np.clip(0, lower, upper) / strides))
+        return found(*minimize(losses, first, lower / strides, upper / strides, evaluations, tolerance, check))

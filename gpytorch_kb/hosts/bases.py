@@ -9,7 +9,7 @@ from gpytorch.kernels import Kernel, MaternKernel, ProductKernel, RBFKernel, Sca
 from linear_operator import to_dense
 from torch import Tensor
 
-from gpytorch_kb.hosts.stationary import StationaryProductKernel
+from gpytorch_kb.hosts.stationary import ProductMaternKernel
 from gpytorch_kb.hosts.units import Units
 from gpytorch_kb.kernels.factors import Factor, Opaque
 from gpytorch_kb.kernels.rows import broadcast
@@ -58,7 +58,7 @@ def leaves(kernel: Kernel, columns: tuple[int, ...]) -> list[tuple[Kernel, tuple
 
 def _require_product(kernel: Kernel, width: int) -> None:
     name = type(kernel).__name__
-    if type(kernel) is RBFKernel or isinstance(kernel, StationaryProductKernel):
+    if type(kernel) in (RBFKernel, ProductMaternKernel) or getattr(kernel, "is_product", False):
         return
     if kernel.num_outputs_per_input(torch.empty(1, width), torch.empty(1, width)) != 1:
         raise TypeError(
@@ -101,13 +101,13 @@ def read_kernel(kernel: Kernel, columns: tuple[int, ...], dim: int, units: Units
         raise TypeError(f"The factors of this kernel overlap in their columns, {list(sharing)}. {_REMEDY}")
     factors: list[Factor] = []
     for own, (leaf, *others) in sharing.items():
-        if others or not (type(leaf) in (RBFKernel, MaternKernel) or isinstance(leaf, StationaryProductKernel)):
+        if others or type(leaf) not in (RBFKernel, MaternKernel, ProductMaternKernel):
             origin, unit = (torch.zeros(dim), torch.ones(dim)) if units is None else units[:2]
             origin = origin if warp is None else origin - warp.lower  # A warp counts from its box's corner.
             function = partial(_call, [leaf, *others], origin[..., own[0], None], unit[..., own[0], None])
             factors.append(Opaque(own[0], type(leaf).__name__, function))
             continue
         lengthscale = spread_out(leaf.lengthscale, own, dim, 1.0) * (1 if units is None else units.x_scale.abs())
-        build = Gaussian if type(leaf) is RBFKernel else getattr(leaf, "factor", None) or partial(Matern, nu=leaf.nu)
+        build = Gaussian if type(leaf) is RBFKernel else partial(Matern, nu=leaf.nu)
         factors.append(build(sorted(own), lengthscale))
     return Prior(factors, scale).warped(warp)

@@ -26,7 +26,8 @@ def _definite_covariance(process: Process, moments: Moments) -> Tensor:
     with torch.no_grad():
         sizes = process.magnitude(moments) + 10 * covariance.abs().sum(-1)  # A tenth of this is always enough.
         nugget = factorize(covariance, sizes, -LEAST_NUGGET * (sizes + moments.prior_variance / 2), LEAST_NUGGET)[1]
-    return covariance if nugget == LEAST_NUGGET else covariance + torch.diag_embed(nugget * sizes)
+    raised = nugget > LEAST_NUGGET
+    return covariance + torch.diag_embed(raised * nugget * sizes) if raised.any() else covariance
 
 
 def joint_normal(process: Process, X: Tensor) -> MultivariateNormal:

@@ -75,12 +75,12 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     @property
     def mean_module(self) -> Mean:
-        """The prior mean given the boundaries, in raw units, with the trend at its estimate."""
+        """The leading GP's prior mean given the boundaries, in raw units, with the trend at its estimate."""
         return self.state.derived(modules_of)[0]
 
     @property
     def covar_module(self) -> Kernel:
-        """The calibrated prior covariance given the boundaries, in raw units. A model that it is put in gets a copy."""
+        """Its calibrated prior covariance given the boundaries, in raw units. A model that takes it gets a copy."""
         return self.state.derived(modules_of)[1]
 
     @property
@@ -119,14 +119,19 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a change of device. Stay in float64, since exact conditioning needs it."""
         for model in self.folds or [self]:
-            if (device := fn(model.hyper.box.new_empty(0)).device) != model.hyper.box.device:
+            if (device := fn(model.state.data.runs.X.new_empty(0)).device) != model.state.data.runs.X.device:
                 model._adopt(model.state.to(device))
         return self
 
     def load_state_dict(  # type: ignore[override]
         self, state_dict: Any, strict: bool = True, keep_transforms: bool = True, assign: bool = False
     ) -> Any:
-        return nn.Module.load_state_dict(self, state_dict, strict)
+        outcome = nn.Module.load_state_dict(self, state_dict, strict)
+        for model in self.folds or [self]:  # The state says whether the fit noticed noise.
+            if "noise" in model.hyper.options.doubted:
+                data = model.state.data.with_noise("noise" in model.hyper.of_member(0))
+                model._adopt(ModelState(data, model.hyper, model.state.fantasies))
+        return outcome
 
     def subset_output(self, idcs: list[int]) -> Self:
         if list(idcs) != [0]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.data.observations import RESOLUTION, Observations
-from gpytorch_kb.fitting.hyperparameters import declarations
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
 from gpytorch_kb.fitting.objective import Likelihood, boundary_evidence, log_prior
 from gpytorch_kb.hosts.deferred import DeferredCovariance
 from gpytorch_kb.hosts.distributions import RunsNormal
@@ -31,17 +31,22 @@ class MarginalLikelihood:
             raise ValueError("GPyTorch's marginal likelihood needs runs with values, and no fantasies. Use .fit().")
         used = torch.isin(run, data.fitted_observations.run[data.fitted_observations.kind == 0])
         floor = data.scales.spread**2 * torch.full_like(runs.Y[run], RESOLUTION**2).where(used, VAGUE**2)
-        return Likelihood(
-            Observations(((),), 0 * run, runs.X[run], runs.Y[run], runs.variance[run], floor, run, ~used), data
-        )
+        X, Y, variance = runs.X[run], runs.Y[run], runs.variance[run]
+        return Likelihood(Observations(data.boundaries, ((),), 0 * run, X, Y, variance, floor, run, ~used, Y), data)
+
+    def _plain(self, members: list[Hyperparameters]) -> Hyperparameters:
+        for hyper in members:
+            if hyper.is_plain:
+                return hyper
+        raise ValueError("With log_output=True the runs are not normal, as GPyTorch's likelihood needs. Use .fit().")
 
     @cached_property
     def _all_rows(self) -> Likelihood:
         return Likelihood(self.state.data.fitted_observations, self.state.data)
 
     def of_values(self) -> RunsNormal:
-        """The uncalibrated prior of the runs' values, given the boundaries."""
-        hyper, likelihood = self.state.stored.read(), self._values
+        """The uncalibrated prior of the runs' values given the boundaries, under the first GP with no transform."""
+        hyper, likelihood = self._plain(self.state.stored.read()), self._values
         prior: Any = hyper.prior(self.state.data, hyper.values["outputscale"][0])
         rows = likelihood.observations
         located = prior.kernel.locate([Segment(rows.points)])
@@ -57,11 +62,18 @@ class MarginalLikelihood:
         return normal
 
     def other_terms(self) -> Tensor | float:
-        """The boundaries' evidence, the hyperparameters' prior, and the density of any derivatives given the values."""
-        hyper, data = self.state.stored.read(), self.state.data
-        terms = boundary_evidence(hyper, data) + log_prior(hyper, declarations(data.scales))
-        if data.fitted_observations.kind.any():
-            terms = (
-                terms + self._all_rows.log_density(hyper, vague=VAGUE) - self._values.log_density(hyper, vague=VAGUE)
+        """What makes it up to the members' weighted objectives: derivatives, evidence, priors, and the other GPs."""
+        members, data = self.state.stored.read(), self.state.data
+        declared = declarations(data.scales)
+        terms = sum(hyper.weight * (boundary_evidence(hyper, data) + log_prior(hyper, declared)) for hyper in members)
+        if len(members) > 1 or data.fitted_observations.kind.any():
+            densities = (
+                [
+                    m.hyper.weight * self._all_rows.log_density(members[m.number], vague=VAGUE)
+                    for m in self.state.members()
+                ]
+                if len(members) > 1
+                else [self._all_rows.log_density(members[0], vague=VAGUE)]
             )
+            terms = terms + sum(densities) - self._values.log_density(self._plain(members), vague=VAGUE)
         return terms

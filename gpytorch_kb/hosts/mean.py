@@ -104,8 +104,8 @@ class KnownBoundaryMean(Mean, Linked):
 
     def _with_known(self, segment: Segment, boundaries: BoundarySet) -> Segment:
         """Add the boundaries' values at the projections. Training asks for the same ones at every step."""
-        x, wrt, last = segment.points, segment.wrt, self._last
-        if last and not x.requires_grad and (last.wrt, last.points.device) == (wrt, x.device) and last.points.equal(x):
+        x, last = segment.points, self._last
+        if last and not x.requires_grad and last.points.device == x.device and last.points.equal(x):
             return segment._replace(known=last.known)
         points, box = x.detach().flatten(0, -2), self.kernel.limits
         # Where no bounds are known, the box around the rows, which include the runs, stands in for them.
@@ -115,7 +115,8 @@ class KnownBoundaryMean(Mean, Linked):
             size = torch.cat([x.new_zeros(1), *values]).abs().max().item()  # It stands in for the output's spread.
             require_agreement(self.kernel.boundaries, points[:16], box, size or 1.0)
             self._checked = True
-        known = boundaries.known(x, wrt, box, remember=True)
-        if self.training and not x.requires_grad and not torch.is_inference_mode_enabled():
-            self._last = Segment(x.clone(), wrt, known)
+        keep = self.training and not x.requires_grad and not torch.is_inference_mode_enabled()
+        known = boundaries.jet(x.clone() if keep else x, limits=box, remember=True)
+        if keep:
+            self._last = Segment(x.clone(), known=known)
         return segment._replace(known=known)

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel, process_of
-from gpytorch_kb.hosts.stationary import StationaryProductKernel
+from gpytorch_kb.hosts.stationary import ProductMaternKernel
 from gpytorch_kb.hosts.warped import WarpedKernel
 from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.rows import Segment, broadcast
 from gpytorch_kb.optimize import outside_inference_mode
 
 
-@GenKernelFeatures.register((BoundaryAdjustedKernel, StationaryProductKernel, WarpedKernel))
+@GenKernelFeatures.register((BoundaryAdjustedKernel, ProductMaternKernel, WarpedKernel))
 class _Features(FeatureMap):
     def __init__(self, kernel: Kernel, *, num_outputs: int, **ignored: Any) -> None:
         super().__init__()

@@ -1,13 +1,10 @@
-"""Stationary kernels that are products over columns."""
+"""The Matern kernel as a product over columns."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpytorch_kb.kernels.factors import Stationary
 from gpytorch_kb.kernels.stationary import Matern
 
 
@@ -16,22 +13,7 @@ def refuse_last_dim_is_batch(params: dict[str, Any]) -> None:
         raise ValueError("last_dim_is_batch is deprecated and not supported. Pass the batch as a leading dimension.")
 
 
-class StationaryProductKernel(Kernel):
-    """Any entry of `KERNELS` as a module."""
-
-    has_lengthscale = True
-
-    def __init__(self, factor: Callable[..., Stationary], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.factor = factor
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        refuse_last_dim_is_batch(params)
-        factor = self.factor(range(x1.shape[-1]), self.lengthscale)
-        return factor.pair(x1, x2, factor.columns, diag)((), ())
-
-
-class ProductMaternKernel(StationaryProductKernel):
+class ProductMaternKernel(Kernel):
     """The product of one Matern correlation per column, which known boundaries need.
 
     GPyTorch's `MaternKernel` is a function of the Euclidean distance, and is not a product.
@@ -47,8 +29,15 @@ class ProductMaternKernel(StationaryProductKernel):
         torch.Size([5, 5])
     """
 
+    has_lengthscale = True
+
     def __init__(self, nu: float = 2.5, ard_num_dims: int | None = None, **kwargs: Any) -> None:
         if nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"nu is {nu!r}. Use 0.5, 1.5 or 2.5.")
-        super().__init__(partial(Matern, nu=nu), ard_num_dims=ard_num_dims, **kwargs)
+        super().__init__(ard_num_dims=ard_num_dims, **kwargs)
         self.nu = nu
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        refuse_last_dim_is_batch(params)
+        factor = Matern(range(x1.shape[-1]), self.lengthscale, self.nu)
+        return factor.pair(x1, x2, factor.columns, diag)((), ())

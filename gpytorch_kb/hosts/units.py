@@ -10,6 +10,7 @@ from torch import Tensor
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.rows import Rows, Segment, as_pair, broadcast, inner, join
+from gpytorch_kb.processes.mapped import Mapped
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.process import VARIANCE_FLOOR
 
@@ -54,6 +55,17 @@ class InModelUnits(NamedTuple):
     trend_root: Any = None
     """A `q x q` root of the covariance of the trend's coefficients, over the scale."""
     nugget: float = 0.0
+    mapped: Mapped | None = None
+    """For a prior that is latent: the fitted process, at which the map to the simulator is linearised."""
+
+    def _linear(self, rows: Rows) -> tuple[Any, Any]:
+        """The `... x m` offsets and slopes of that map."""
+        if self.mapped is None:
+            return 0.0, 1.0
+        if any(segment.wrt for segment in rows):
+            raise ValueError("These modules are of a transformed GP, and give only values. Fit with log_output=False.")
+        linear = self.mapped.linearise([Segment(segment.points) for segment in rows])
+        return linear.mean - linear.carry(linear.latent.mean), linear.carry(torch.ones_like(linear.mean))
 
     def _raw(self, x: Tensor) -> Tensor:
         raw = x.double() if self.units is None else self.units.to_raw(x)
@@ -74,6 +86,9 @@ class InModelUnits(NamedTuple):
 
     def mean(self, rows: Rows) -> Tensor:
         mean, units = self.prior.mean_and_basis(rows, [*map(self.prior.gaps, rows)])[0], self.units
+        if self.mapped is not None:
+            offset, slope = self._linear(rows)
+            mean = offset + slope * mean
         if units is not None and any(segment.wrt for segment in rows):
             is_value = torch.cat([mean.new_full(s.points.shape[-2:-1], not s.wrt) for s in rows])
             return (mean * self._chain(rows, units) - units.y_offset * is_value) / units.y_scale
@@ -82,7 +97,7 @@ class InModelUnits(NamedTuple):
     def _trend_effects(self, rows: Rows) -> Tensor:
         return self.prior.mean_and_basis(rows, None)[1] @ self.trend_root
 
-    def covariance(self, rows1: Rows, rows2: Rows, diag: bool, same: bool, batch_shape: torch.Size) -> Tensor:
+    def covariance(self, rows1: Rows, rows2: Rows, diag: bool, same: bool = False, batch_shape: Any = ()) -> Tensor:
         """`same` says that both sides hold the same rows, so that the diagonal holds variances."""
         covariance, events = self.prior.kernel.covariance(rows1, rows2, None, diag), 1 if diag else 2
         if same and covariance.numel():
@@ -92,6 +107,9 @@ class InModelUnits(NamedTuple):
                 covariance = variance if diag else covariance.diagonal_scatter(variance, dim1=-2, dim2=-1)
         if self.trend_root is not None:
             covariance = covariance + inner(self._trend_effects(rows1), self._trend_effects(rows2), diag)
+        if self.mapped is not None:
+            left, right = as_pair(self._linear(rows1)[1], self._linear(rows2)[1], diag)
+            covariance = covariance * left * right
         if self.units is not None and any(segment.wrt for segment in (*rows1, *rows2)):
             left, right = as_pair(self._chain(rows1, self.units), self._chain(rows2, self.units), diag)
             covariance = covariance * left * right
@@ -103,4 +121,5 @@ class InModelUnits(NamedTuple):
         """As many features as `fourier` has, and then one for each of the trend's coefficients."""
         features = join([self.prior.conditioned(fourier, segment) for segment in rows], -2)
         features = features if self.trend_root is None else join([features, self._trend_effects(rows)], -1)
+        features = features if self.mapped is None else features * self._linear(rows)[1][..., None]
         return features if self.prior.scale is None else features * self.prior.scale.sqrt()[..., None, None]

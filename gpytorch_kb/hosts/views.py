@@ -1,51 +1,88 @@
-"""A fitted model's process as an ordinary mean and kernel."""
+"""A model's leading GP as an ordinary mean and kernel."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
-from gpytorch.constraints import Positive
-from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor, nn
 
-from gpytorch_kb.hosts.bases import read_kernel
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters
 from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel
 from gpytorch_kb.hosts.mean import KnownBoundaryMean
-from gpytorch_kb.hosts.stationary import StationaryProductKernel
 from gpytorch_kb.hosts.units import InModelUnits
-from gpytorch_kb.hosts.warped import WarpedKernel
-from gpytorch_kb.kernels.stationary import KERNELS
+from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.processes.mapped import Mapped
 from gpytorch_kb.processes.trend import Trend
-from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.state.current import Member, ModelState
 
 TREND_VAGUENESS = 300.0
 """The trend's prior variance over its posterior one. Larger would be nearer the flat prior, but add round-off."""
+_SHAPES = frozenset({"stretch", "bend", "growth", "ridge", "importance"})
+
+
+class LearntKernel(Kernel):
+    """A GP's kernel before the boundaries, warp included. Its tensors are the very memory that the model reads."""
+
+    is_product = True
+
+    def __init__(self, state: ModelState, member: Member) -> None:
+        super().__init__()
+        stored, self.data, self.own_kernel = state.stored, state.data, state.stored.own_kernel
+        self.__dict__["stored"] = stored  # Not a submodule: it only decodes.
+        free = (stored.options.free & {"lengthscale", "outputscale"}) | (
+            _SHAPES if "shape" in stored.options.free else set()
+        )
+        tensors = stored.of_member(member.number)
+        self.names = list(tensors)
+        for name, tensor in tensors.items():
+            self.register_parameter(f"raw_{name}", nn.Parameter(tensor.detach(), requires_grad=name in free))
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.raw_lengthscale.exp()[None] if self.own_kernel is None else self.own_kernel.kernel.lengthscale
+
+    @lengthscale.setter
+    def lengthscale(self, value: Any) -> None:
+        self.raw_lengthscale.data.copy_(torch.as_tensor(value, dtype=torch.float64).log().flatten())
+
+    @property
+    def outputscale(self) -> Tensor:
+        """The prior variance, before calibration."""
+        return self.raw_outputscale.exp()[0]
+
+    def hyperparameters(self) -> Hyperparameters:
+        return self.stored.decode({name: getattr(self, f"raw_{name}").double() for name in self.names}, self.own_kernel)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        hyper = self.hyperparameters()
+        process = InModelUnits(replace(hyper.prior(self.data, hyper.variance), boundaries=None), None)
+        return process.covariance(*(process.locate([Segment(x)]) for x in (x1, x2)), diag=diag).to(x1.dtype)
 
 
 class FittedKernel(BoundaryAdjustedKernel):
-    """A model's kernel, with its calibration, its slack and the uncertainty of its trend.
+    """A GP's kernel given the boundaries, with its calibration and the uncertainty of its trend.
 
     Its hyperparameters stay in the simulator's units, whatever transforms the model that holds it has.
     """
 
     is_view = True
+    base_kernel: LearntKernel
 
-    def __init__(self, base_kernel: Kernel, state: ModelState) -> None:
-        super().__init__(base_kernel, state.data.layout.given)
-        hyper, posterior = state.stored.read(), state.process()
-        prior: Any = posterior.prior
-        self.token, self.limits, self.nugget = state.stored.token, state.data.scales.bounds, posterior.nugget
-        self.calibration, self.slack, self.trend, self.trend_root = hyper.calibration, prior.slack, prior.trend, None
-        if posterior.layers and prior.trend.degree >= 0:
-            variances, directions = torch.linalg.eigh(TREND_VAGUENESS * posterior.trend.covariance / prior.scale)
+    def __init__(self, state: ModelState, member: Member) -> None:
+        super().__init__(LearntKernel(state, member), state.data.layout.given)
+        latent, process = member.latent, member.hyper.process(state.data, member.latent)
+        self.token, self.limits, self.nugget = state.stored.token, state.data.scales.bounds, latent.nugget
+        self.mapped, self.trend_root = process if isinstance(process, Mapped) else None, None
+        if latent.layers and member.prior.trend.degree >= 0:
+            variances, directions = torch.linalg.eigh(TREND_VAGUENESS * latent.trend.covariance / member.prior.scale)
             self.trend_root = directions * variances.clamp_min(0).sqrt()
 
     def process(self, x: Tensor) -> InModelUnits:
-        units, dim = self.current_units(x), x.shape[-1]
-        factor = x.new_tensor(self.calibration.variance_factor, dtype=torch.float64)
-        prior = read_kernel(self.base_kernel, self.columns or tuple(range(dim)), dim).with_trend(self.trend)
-        prior = prior.scaled(factor if units is None else factor / units.y_scale[..., 0].square())
-        return InModelUnits(prior.on_boundaries(self.boundary_set(x), self.slack), units, self.trend_root, self.nugget)
+        units, hyper = self.current_units(x), self.base_kernel.hyperparameters()
+        scale = hyper.variance if units is None else hyper.variance / units.y_scale[..., 0].square()
+        return InModelUnits(hyper.prior(self.base_kernel.data, scale), units, self.trend_root, self.nugget, self.mapped)
 
 
 class _TrendMean(Mean):
@@ -57,34 +94,11 @@ class _TrendMean(Mean):
         return self.trend.mean(x.double(), ())[..., 0].to(x.dtype)
 
 
-def _share(module: nn.Module, name: str, state: ModelState, hyperparameter: str) -> None:
-    """Make one of the module's parameters the very memory that the model reads."""
-    stored = state.stored.raw(hyperparameter).detach().view_as(module.get_parameter(name))
-    setattr(module, name, nn.Parameter(stored, requires_grad=hyperparameter in state.stored.free))
-
-
-@torch.no_grad()
 def modules_of(state: ModelState) -> tuple[KnownBoundaryMean, BoundaryAdjustedKernel]:
-    hyper, posterior, dim = state.stored.read(), state.process(), state.data.boundaries.dim
-    if isinstance(hyper.kernel, str):
-        options = {"ard_num_dims": dim, "lengthscale_constraint": Positive(torch.exp, torch.log)}
-        base = (
-            RBFKernel(**options) if hyper.kernel == "rbf" else StationaryProductKernel(KERNELS[hyper.kernel], **options)
-        )
-        _share(base, "raw_lengthscale", state, "lengthscale")
-    else:
-        base = hyper.kernel.kernel
-    if hyper.values.keys() & {"bend", "growth"}:
-        base = WarpedKernel(base, hyper.box)
-        base.straight = hyper.straight
-        for name in ("bend", "growth"):
-            _share(base, name, state, name)
-    base = ScaleKernel(base, outputscale_constraint=Positive(torch.exp, torch.log))
-    _share(base, "raw_outputscale", state, "outputscale")
-    trend = state.data.trend.given(posterior.trend.coefficients) if posterior.layers else state.data.trend
-    base_mean: Mean = _TrendMean(trend)
+    member = state.members()[0]
+    base_mean: Mean = _TrendMean(trend := member.estimated_trend)
     if isinstance(trend.known, Tensor):
-        base_mean = ConstantMean().to(hyper.box).initialize(raw_constant=trend.known)
-    mean = KnownBoundaryMean(base_mean, kernel := FittedKernel(base, state).to(hyper.box))
+        base_mean = ConstantMean().to(member.hyper.box).initialize(raw_constant=trend.known)
+    mean = KnownBoundaryMean(base_mean, kernel := FittedKernel(state, member))
     mean.is_view = True
     return mean, kernel

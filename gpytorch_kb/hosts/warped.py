@@ -35,8 +35,8 @@ def _set(name: str, kernel: Kernel, value: Tensor) -> None:
 class WarpedKernel(Kernel):
     """`s(x) k(v(x), v(x')) s(x')`, where v stretches one end of each input, and s lets the amplitude grow along it.
 
-    With u an input's position in the bounds, `t = b u / (1 + (b - 1) u)` and `b = exp(bend)`. Then v is t times the
-    width, and s is the product of `exp(growth (t - 1/2))`. The parameters `bend` and `growth`, each
+    With u an input's position in the bounds, `t = log(1 + (exp(stretch) - 1) u) / stretch`. Then v is t times the
+    width, and s is the product of `exp(growth (t - 1/2))`. The parameters `stretch` and `growth`, each
     `batch_shape x 1 x d`, start at zero and have the priors of the default fit.
 
     Args:
@@ -45,13 +45,12 @@ class WarpedKernel(Kernel):
 
     Example:
         >>> from gpytorch.kernels import RBFKernel
-        >>> WarpedKernel(RBFKernel(ard_num_dims=2), [[0, 0], [1, 1]]).bend.shape
+        >>> WarpedKernel(RBFKernel(ard_num_dims=2), [[0, 0], [1, 1]]).stretch.shape
         torch.Size([1, 2])
     """
 
-    bend: Tensor
+    stretch: Tensor
     growth: Tensor
-    straight: Tensor | None = None
 
     def __init__(self, base_kernel: Kernel, bounds: ArrayLike) -> None:
         box = as_bounds(bounds)
@@ -68,12 +67,12 @@ class WarpedKernel(Kernel):
 
     def warp(self, columns: tuple[int, ...], dim: int, units: Units | None) -> Warp:
         """The warp of raw `dim`-wide points, of which this kernel sees `columns` in `units`."""
-        box = torch.tensor(self.bounds, dtype=torch.float64, device=self.bend.device)
+        box = torch.tensor(self.bounds, dtype=torch.float64, device=self.stretch.device)
         lower, width = spread_out(box[:1], columns, dim, 0.0), spread_out(box[1:] - box[:1], columns, dim, 1.0)
         if units is not None:
             lower, width = units.to_raw(lower), units.x_scale * width
-        bend, growth = spread_out(self.bend, columns, dim, 0.0), spread_out(self.growth, columns, dim, 0.0)
-        return Warp(lower, width, bend, growth, self.straight)
+        bend, growth = spread_out(self.stretch, columns, dim, 0.0), spread_out(self.growth, columns, dim, 0.0)
+        return Warp(lower, width, bend, growth, logarithmic=True)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         refuse_last_dim_is_batch(params)

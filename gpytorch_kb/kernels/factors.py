@@ -30,6 +30,12 @@ class Factor(ABC):
     columns: tuple[int, ...]
     name: str
     max_order: float
+    normals = 0
+    """How many standard normal numbers `frequencies` needs for each draw. Zero if it has no spectrum."""
+
+    def frequencies(self, normal: Tensor) -> Tensor:
+        """`... x F x len(columns)` draws from the spectral density, from `F x normals` numbers."""
+        raise NotImplementedError(f"Sample paths need stationary factors, such as RBF or Matern, not {self.name}.")
 
     @abstractmethod
     def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
@@ -49,6 +55,11 @@ class Stationary(Factor):
 
     def __init__(self, columns: Sequence[int], lengthscale: Tensor) -> None:
         self.columns, self.lengthscale = tuple(columns), lengthscale
+        self.normals = len(self.columns)
+
+    def on(self, columns: Sequence[int]) -> "Stationary":
+        """The factor for offsets in only these columns. It matters if k differs between columns."""
+        return self
 
     @abstractmethod
     def log_correlation(self, offset: Tensor) -> Tensor:
@@ -58,18 +69,21 @@ class Stationary(Factor):
     def ratio(self, order: int, offset: Tensor) -> Tensor:
         """The `order`-th derivative of k at `offset`, over k there."""
 
-    @abstractmethod
-    def frequencies(self, probability: Tensor) -> Tensor:
-        """Quantiles of the spectral density, in inverse lengthscales."""
+    def _between(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+        """The sum over columns of log k(u1 - u2)."""
+        if diag:
+            return total(self.log_correlation(u1 - u2))
+        offsets = u1[..., :, None, :] - u2[..., None, :, :]
+        return total(self.log_correlation(offsets.flatten(-3, -2))).unflatten(-1, offsets.shape[-3:-1])
 
     def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
         """The product of k(u1 - u2), for points in lengthscales."""
-        return total(self.log_correlation(_differences(u1, u2, diag))).exp()
+        return self._between(u1, u2, diag).exp()
 
     def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
         """k(a1) k(a2) / k(a1 - a2) - 1, for offsets from a site."""
         ends = as_pair(total(self.log_correlation(a1)), total(self.log_correlation(a2)), diag)
-        return (ends[0] + ends[1] - total(self.log_correlation(_differences(a1, a2, diag)))).expm1_()
+        return (ends[0] + ends[1] - self._between(a1, a2, diag)).expm1_()
 
     def offsets(self, x: Tensor, site: Tensor, columns: Sequence[int]) -> Tensor:
         return (take(x, columns) - take(site, columns)) / take(self.lengthscale, columns)
@@ -77,7 +91,7 @@ class Stationary(Factor):
     def slopes(self, offsets: Tensor, columns: Sequence[int], wrt: Wrt) -> Tensor:
         """The `... x n` derivative `wrt` of k at `offsets`, over k there."""
         ratios = [
-            self.ratio(order, offsets[..., k]) / self.lengthscale[..., column] ** order
+            self.on((column,)).ratio(order, offsets[..., k, None])[..., 0] / self.lengthscale[..., column] ** order
             for k, column in enumerate(columns)
             if (order := wrt.count(column))
         ]
@@ -85,10 +99,6 @@ class Stationary(Factor):
 
     def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
         return _StationaryPair(self, x1, x2, columns, diag, pins)
-
-
-def _differences(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
-    return u1 - u2 if diag else u1[..., :, None, :] - u2[..., None, :, :]
 
 
 @cache
@@ -112,12 +122,13 @@ class _StationaryPair:
         if diag and same:
             self.unpinned = u1.new_ones(u1.shape[:-1])
         else:
-            self.unpinned = factor.correlation(first := take(u1, columns), first if same else take(u2, columns), diag)
+            first = take(u1, columns)
+            self.unpinned = factor.on(columns).correlation(first, first if same else take(u2, columns), diag)
         self.pins, self.pinned_columns = [], tuple[int, ...]()
         for own, _ in pins:
             a1 = take(u1, own)
             a2 = a1 if same else take(u2, own)
-            self.pins.append((own, a1, a2, factor.leak(a1, a2, diag)))
+            self.pins.append((own, a1, a2, factor.on(own).leak(a1, a2, diag)))
             self.pinned_columns += own
         self._column_ratios: dict[tuple[int, int, int], Tensor] = {}
         self._products: dict[tuple[Wrt, Wrt], Tensor] = {}
@@ -127,7 +138,9 @@ class _StationaryPair:
         if key not in self._column_ratios:
             left, right = as_pair(self.x1[..., column], self.x2[..., column], self.diag)
             length = self.factor.lengthscale[..., column] if self.diag else self.factor.lengthscale[..., column, None]
-            ratio = self.factor.ratio(order1 + order2, (left - right) / length)
+            offsets = (left - right) / length
+            ratio = self.factor.on((column,)).ratio(order1 + order2, offsets[..., None] if self.diag else offsets)
+            ratio = ratio[..., 0] if self.diag else ratio
             self._column_ratios[key] = ratio * ((-1) ** order2 / length ** (order1 + order2))
         return self._column_ratios[key]
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.kernels.factors import Factor, Stationary
+from gpytorch_kb.kernels.factors import Factor
+from gpytorch_kb.kernels.rows import join
 from gpytorch_kb.kernels.warp import Warp, Warped
 
 WIDENINGS = (1.0, 1.0, 1.15, 1.3, 1.6, 2.0, 3.0, 4.5)
@@ -19,22 +20,19 @@ class FourierFeatures:
     """`count` functions whose inner product is, on average over seeds, the unconditioned kernel."""
 
     def __init__(self, factors: Sequence[Factor], warp: Warp | None, count: int, seed: int) -> None:
-        stationary = [factor for factor in factors if isinstance(factor, Stationary)]
-        if others := [factor.name for factor in factors if factor not in stationary]:
-            raise NotImplementedError(f"Sample paths need RBF or Matern factors, not the {others[0]} kernel.")
-        dim = stationary[0].lengthscale.shape[-1]
-        uniform = SobolEngine(dim + 1, scramble=True, seed=seed).draw(count // 2, dtype=torch.float64)
+        dim, like = sum(factor.normals for factor in factors), getattr(factors[0], "lengthscale", torch.empty(0))
+        uniform = SobolEngine(dim + 1, scramble=True, seed=seed).draw(count // 2, dtype=torch.float64).to(like.device)
         widenings = uniform.new_tensor(WIDENINGS)
         chosen = widenings[(uniform[:, :1] * len(widenings)).long()]
         normal = (chosen * torch.special.ndtri(uniform[:, 1:].clamp(1e-9, 1 - 1e-9))).clamp(-20, 20)
         squares = normal.square().sum(1, keepdim=True)
         oversampling = (squares * (1 - widenings**-2) / 2 - dim * widenings.log()).exp().mean(1)
-        self.warp, parts = warp, []
-        for factor in stationary:
-            own = factor.lengthscale.new_tensor([column in factor.columns for column in range(dim)])
-            tails = torch.special.log_ndtr(-normal.abs()).exp().to(own)
-            parts.append(own * normal.sign().to(own) * factor.frequencies(tails) / factor.lengthscale)
-        self.frequencies = sum(parts[1:], parts[0]).detach()
+        draws = normal.split([factor.normals for factor in factors], 1)
+        parts = [factor.frequencies(own).detach() for factor, own in zip(factors, draws, strict=True)]
+        self.warp, self.frequencies = warp, join(parts, -1)
+        columns = normal.new_tensor([column for factor in factors for column in factor.columns]).long()
+        blank = self.frequencies.new_zeros(*self.frequencies.shape[:-1], like.shape[-1])
+        self.frequencies = blank.index_copy(-1, columns, self.frequencies)
         self.amplitudes = (len(normal) * oversampling).rsqrt().to(self.frequencies)
 
     def _stationary(self, x: Tensor, wrt: Wrt) -> Tensor:

@@ -16,8 +16,8 @@ class Segment(NamedTuple):
 
     points: Tensor
     wrt: Wrt = ()
-    known: Tensor | None = None
-    """The boundaries' values at the points' projections, for a caller that already has them."""
+    known: Any = None
+    """The jet of the boundaries' values at the points' projections, for a caller that shares or keeps them."""
     warped: Any = None
     """The points after a kernel's warp, once that kernel has located them."""
 

@@ -70,7 +70,7 @@ class OneSite(Sites):
 
     def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
         offsets = self.factor.offsets(x, self.locations, self.columns)
-        weights = self.factor.log_correlation(offsets).sum(-1, keepdim=True).exp()
+        weights = self.factor.on(self.columns).log_correlation(offsets).sum(-1, keepdim=True).exp()
         return weights * self.factor.slopes(offsets, self.columns, wrt)[..., None] if wrt else weights
 
     def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:

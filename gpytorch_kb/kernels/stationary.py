@@ -1,8 +1,8 @@
-"""The stationary kernels, with their derivatives in closed form. A new one is a class and an entry in `KERNELS`."""
+"""Products of one-column correlations, with their derivatives in closed form."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,27 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from gpytorch_kb.kernels.factors import Stationary
-from gpytorch_kb.kernels.rows import inner, total
+from gpytorch_kb.kernels.rows import inner, take, total
+
+
+def exponent(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+    """Minus half the squared distances."""
+    if diag or u1.shape[-1] == 1:
+        return -0.5 * (total((u1 - u2).square()) if diag else (u1 - u2.mT).square())
+    # One matrix product gives them all. Centring keeps its terms small.
+    centre = u2.detach().mean(-2, keepdim=True)
+    first = _with_half_squares(u1 - centre)
+    centred, half, ones = first if u2 is u1 else _with_half_squares(u2 - centre)
+    return torch.cat(first, -2).mT @ torch.cat([centred, ones, half], -2)
+
+
+def _with_half_squares(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    half = -0.5 * u.mT.square().sum(-2, keepdim=True)
+    return u.mT, half, torch.ones_like(half)
+
+
+def _lower_tail(normal: Tensor) -> Tensor:
+    return torch.special.log_ndtr(-normal.abs()).exp()
 
 
 class Gaussian(Stationary):
@@ -21,13 +41,7 @@ class Gaussian(Stationary):
     name, max_order = "RBF", math.inf
 
     def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
-        if diag or u1.shape[-1] == 1:
-            return (-0.5 * (total((u1 - u2).square()) if diag else (u1 - u2.mT).square())).exp_()
-        # One matrix product gives all the squared distances. Centring keeps its terms small.
-        centre = u2.detach().mean(-2, keepdim=True)
-        first = _with_half_squares(u1 - centre)
-        centred, half, ones = first if u2 is u1 else _with_half_squares(u2 - centre)
-        return (torch.cat(first, -2).mT @ torch.cat([centred, ones, half], -2)).exp_()
+        return exponent(u1, u2, diag).exp_()
 
     def log_correlation(self, offset: Tensor) -> Tensor:
         return -0.5 * offset.square()
@@ -43,19 +57,97 @@ class Gaussian(Stationary):
         return inner(a1, -a2, diag).clamp_max_(300).expm1_()
 
     def ratio(self, order: int, offset: Tensor) -> Tensor:
+        return _hermite(order, offset)
+
+    def frequencies(self, normal: Tensor) -> Tensor:
+        return normal / take(self.lengthscale, self.columns)
+
+
+def _hermite(order: int, offset: Tensor) -> Tensor:
+    below: Tensor | float = 1.0
+    current = -offset
+    for degree in range(1, order):  # Hermite's recurrence, with alternating signs.
+        below, current = current, -offset * current - degree * below
+    return current
+
+
+class Anova(Stationary):
+    """1 - share + share * RBF in each column. Small shares make the simulator nearly a sum of one-input effects."""
+
+    name, max_order = "ANOVA", math.inf
+
+    def __init__(self, columns: Sequence[int], lengthscale: Tensor, share: Tensor) -> None:
+        super().__init__(columns, lengthscale)
+        self.share = share
+
+    def on(self, columns: Sequence[int]) -> Stationary:
+        return Anova(columns, self.lengthscale, take(self.share, columns))
+
+    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+        return super().correlation(u1, u2, diag) if diag else _AnovaProduct.apply(u1, u2, self.share)
+
+    def log_correlation(self, offset: Tensor) -> Tensor:
+        return (self.share * (-0.5 * offset.square()).expm1()).log1p()
+
+    def ratio(self, order: int, offset: Tensor) -> Tensor:
+        varying = self.share * (-0.5 * offset.square()).exp()
+        return _hermite(order, offset) * varying / (1 - self.share + varying)
+
+    def frequencies(self, normal: Tensor) -> Tensor:
+        chance = (_lower_tail(normal) / take(self.share, self.columns)).clamp_max(0.5)  # The rest are zero.
+        return normal.sign() * torch.special.ndtri(chance) / take(self.lengthscale, self.columns)
+
+
+class _AnovaProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, u1: Tensor, u2: Tensor, share: Tensor) -> Tensor:
+        product: Any = None
+        for left, right, own in _column_chunks(u1[..., :, None, :], u2[..., None, :, :], share[..., None, :]):
+            varying = (left - right).square_().mul_(-0.5).exp_()
+            varying = torch.addcmul(1 - own, own, varying)
+            varying = varying[0] if len(varying) == 1 else varying.prod(0)
+            product = varying if product is None else product.mul_(varying)
+        ctx.save_for_backward(u1, u2, share, product)
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        u1, u2, share, product = ctx.saved_tensors
+        weighted, slopes = upstream * product, []
+        for left, right, own in _column_chunks(u1[..., :, None, :], u2[..., None, :, :], share[..., None, :]):
+            offset = left - right
+            varying = (-0.5 * offset.square()).exp()
+            others = weighted / torch.addcmul(1 - own, own, varying)
+            changing = others * varying
+            to_own, changing = changing.sum_to_size(own.shape) - others.sum_to_size(own.shape), changing * offset
+            to_left, to_right = -own * changing.sum(-1, keepdim=True), own * changing.sum(-2, keepdim=True)
+            slopes.append((to_left.sum_to_size(left.shape), to_right.sum_to_size(right.shape), to_own))
+        gathered = (torch.cat(parts).movedim(0, -1) for parts in zip(*slopes, strict=True))
+        return tuple(slope.reshape(like.shape) for slope, like in zip(gathered, (u1, u2, share), strict=True))
+
+
+class Multiquadric(Stationary):
+    """1 / sqrt(1 + offset^2) in each column."""
+
+    name, max_order = "inverse multiquadric", math.inf
+
+    def __init__(self, columns: Sequence[int], lengthscale: Tensor) -> None:
+        super().__init__(columns, lengthscale)
+        self.normals *= 2
+
+    def log_correlation(self, offset: Tensor) -> Tensor:
+        return -0.5 * offset.square().log1p()
+
+    def ratio(self, order: int, offset: Tensor) -> Tensor:
         below: Tensor | float = 1.0
-        current = -offset
-        for degree in range(1, order):  # Hermite's recurrence, with alternating signs.
-            below, current = current, -offset * current - degree * below
+        size = 1 + offset.square()
+        current = -offset / size
+        for degree in range(1, order):
+            below, current = current, -((2 * degree + 1) * offset * current + degree**2 * below) / size
         return current
 
-    def frequencies(self, probability: Tensor) -> Tensor:
-        return torch.special.ndtri(probability)
-
-
-def _with_half_squares(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    half = -0.5 * u.mT.square().sum(-2, keepdim=True)
-    return u.mT, half, torch.ones_like(half)
+    def frequencies(self, normal: Tensor) -> Tensor:
+        return torch.mul(*normal.chunk(2, -1)) / take(self.lengthscale, self.columns)
 
 
 class Matern(Stationary):
@@ -85,8 +177,9 @@ class Matern(Stationary):
             _horner(_matern_polynomial(self.nu, order), r) / _horner(_matern_polynomial(self.nu, 0), r) * slope**order
         )
 
-    def frequencies(self, probability: Tensor) -> Tensor:
-        return torch.from_numpy(stdtrit(2 * self.nu, probability.cpu().numpy())).to(probability)
+    def frequencies(self, normal: Tensor) -> Tensor:
+        quantiles = torch.from_numpy(stdtrit(2 * self.nu, _lower_tail(normal).cpu().numpy())).to(normal)
+        return normal.sign() * quantiles / take(self.lengthscale, self.columns)
 
 
 @cache
@@ -105,12 +198,12 @@ def _horner(coefficients: Sequence[float], r: Tensor) -> Any:
     return value
 
 
-def _column_chunks(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _column_chunks(*sides: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Columns first, and as many at a time as fit in the cache."""
-    size = max(1, 40_000 * left.shape[-1] // max(1, torch.broadcast_tensors(left, right)[0].numel()))
-    left, right = (side[(None,) * (max(left.ndim, right.ndim) - side.ndim)] for side in (left, right))
-    left, right = left.movedim(-1, 0).contiguous(), right.movedim(-1, 0).contiguous()
-    return list(zip(left.split(size), right.split(size), strict=True))
+    whole = torch.broadcast_tensors(*sides)[0]
+    size = max(1, 40_000 * whole.shape[-1] // max(1, whole.numel()))
+    columns = (side[(None,) * (whole.ndim - side.ndim)].movedim(-1, 0).contiguous().split(size) for side in sides)
+    return zip(*columns, strict=True)
 
 
 class _MaternProduct(torch.autograd.Function):
@@ -141,11 +234,3 @@ class _MaternProduct(torch.autograd.Function):
             to_right.append(slopes.sum_to_size(u2.shape))
         first, second = (torch.cat(parts).movedim(0, -1) for parts in (to_left, to_right))
         return first.reshape(left.shape), -second.reshape(right.shape), None
-
-
-KERNELS: dict[str, Callable[..., Stationary]] = {
-    "rbf": Gaussian,
-    "matern52": partial(Matern, nu=2.5),
-    "matern32": partial(Matern, nu=1.5),
-}
-"""Each takes the columns and the lengthscale. Saved models refer to them by place, so add new ones last."""

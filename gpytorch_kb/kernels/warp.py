@@ -14,16 +14,16 @@ from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import take
 
 MAX_LOG_AMPLITUDE = 12.0
-REACH = 4.0
-"""Beyond the box, the bend goes on until its denominator has changed by this factor."""
+REACH = {False: 4.0, True: 1e3}
+"""Beyond the box, the curve goes on until its denominator has changed by this factor. A logarithm changes slowly."""
 
 
 class Warp(NamedTuple):
     """f(x) = s(x) F(v(x)), for a stationary F. Each field broadcasts against `... x 1 x d`.
 
     With u the position in a box, from 0 to 1, and b = exp(bend), each column has the warped position
-    t = b u / (1 + (b - 1) u). Then v = t * width, and s is the product of exp(growth (t - 1/2)).
-    Well outside the box, short of its pole, t continues in a straight line.
+    t = b u / (1 + (b - 1) u), or if `logarithmic`, t = log(1 + (b - 1) u) / bend. Then v = t * width, and s is the
+    product of exp(growth (t - 1/2)). Well outside the box, short of its pole, t continues in a straight line.
     """
 
     lower: Tensor
@@ -32,49 +32,72 @@ class Warp(NamedTuple):
     growth: Tensor
     straight: Tensor | None = None
     """`2 x d`: true where the straight line starts right at the box's lower or upper face."""
+    logarithmic: bool = False
 
     def curved_part(self, position: Tensor, steepness: Tensor) -> Tensor:
         """The nearest position at which t is still curved."""
         curl = (steepness - 1).where((steepness - 1).abs() > 1e-9, 1e-9)
-        ends = (steepness.clamp_max(1) / REACH - 1) / curl, (steepness.clamp_min(1) * REACH - 1) / curl
+        reach = REACH[self.logarithmic]
+        ends = (steepness.clamp_max(1) / reach - 1) / curl, (steepness.clamp_min(1) * reach - 1) / curl
         first, last = torch.minimum(*ends), torch.maximum(*ends)
         if self.straight is not None:
             first, last = torch.where(self.straight[0], 0.0, first), torch.where(self.straight[1], 1.0, last)
         return position.clamp(first, last)
 
 
+def _bell(n: int, k: int, logarithmic: bool) -> int:
+    """The coefficients of the curve's Bell polynomials: Stirling's numbers for the logarithm, and otherwise Lah's."""
+    if not 0 < k < n:
+        return int(k == n)
+    return _bell(n - 1, k - 1, logarithmic) + (n - 1 + k * (not logarithmic)) * _bell(n - 1, k, logarithmic)
+
+
 class Warped:
     """`... x n x d` points after a warp, and the chain rule at them."""
 
     def __init__(self, warp: Warp, x: Tensor) -> None:
-        self.warp, self.steepness = warp, warp.bend.exp()
+        bend = warp.bend + 1e-6 * (warp.bend.abs() < 1e-7) if warp.logarithmic else warp.bend  # Not 0 / 0.
+        self.warp, self.excess = warp, bend.expm1()
         self.position = self.curved = (x - warp.lower) / warp.width
         if outside := x.numel() and (self.position.detach() - 0.5).abs().max() > 0.5:
-            self.curved = warp.curved_part(self.position, self.steepness)
-        self.denominator = 1 + (self.steepness - 1) * self.curved
-        bent = self.steepness * self.curved / self.denominator
+            self.curved = warp.curved_part(self.position, 1 + self.excess)
+        scaled = self.excess * self.curved
+        self.denominator, self.start = 1 + scaled, self.excess / bend if warp.logarithmic else 1 + self.excess
+        self.bent = scaled.log1p() / bend if warp.logarithmic else self.start * self.curved / self.denominator
         if outside:
-            bent = bent + self.steepness / self.denominator.square() * (self.position - self.curved)
-        self.points = bent * warp.width
-        self.log_amplitudes = (warp.growth * (bent - 0.5)).clamp(-MAX_LOG_AMPLITUDE, MAX_LOG_AMPLITUDE)
+            self.bent = self.bent + self._slope(slice(None)) * (self.position - self.curved)
+        self.points = self.bent * warp.width
+        self.log_amplitudes = (warp.growth * (self.bent - 0.5)).clamp(-MAX_LOG_AMPLITUDE, MAX_LOG_AMPLITUDE)
         self._chains: dict[tuple[int, int], list[Tensor]] = {}
         self._terms: dict[tuple, list[tuple[Wrt, Tensor]]] = {}
+
+    def _slope(self, column: int | slice) -> Tensor:
+        return self.start[..., column] / self.denominator[..., column] ** (2 - self.warp.logarithmic)
+
+    def _curl(self, column: int) -> Tensor:
+        curl = -self.excess[..., column] / self.denominator[..., column] / self.warp.width[..., column]
+        return (self.position == self.curved)[..., column] * curl
+
+    def derivative(self, column: int, order: int) -> Tensor:
+        """Of t, in raw units."""
+        if not order:
+            return self.bent[..., column]
+        factor = _bell(order, 1, self.warp.logarithmic) / self.warp.width[..., column]
+        return factor * self._slope(column) * self._curl(column) ** (order - 1)
 
     def _chain(self, column: int, order: int) -> list[Tensor]:
         """The c_j with (s F)^(order) = s sum_j c_j F^(j), by Faa di Bruno's and Leibniz's rules."""
         if (column, order) not in self._chains:
-            steepness, denominator = self.steepness[..., column], self.denominator[..., column]
-            slope, width = steepness / denominator.square(), self.warp.width[..., column]
+            slope, width = self._slope(column), self.warp.width[..., column]
             growing = self.log_amplitudes[..., column].abs() < MAX_LOG_AMPLITUDE
             growth = growing * (self.warp.growth[..., column] / width)
             chain = [growth * slope, slope]
             if order > 1:
-                curl = (self.position == self.curved)[..., column] * (1 - steepness) / denominator / width
-                chain = [torch.zeros_like(slope)] * (order + 1)
-                for k in range(1, order + 1):  # The Bell polynomials of this map are Lah numbers.
-                    lah = math.comb(order - 1, k - 1) * math.factorial(order) / math.factorial(k)
+                chain, curl = [torch.zeros_like(slope)] * (order + 1), self._curl(column)
+                for k in range(1, order + 1):
+                    bell = _bell(order, k, self.warp.logarithmic) * slope**k * curl ** (order - k)
                     for j in range(k + 1):
-                        chain[j] = chain[j] + lah * math.comb(k, j) * slope**k * curl ** (order - k) * growth ** (k - j)
+                        chain[j] = chain[j] + math.comb(k, j) * bell * growth ** (k - j)
             self._chains[column, order] = chain
         return self._chains[column, order]
 

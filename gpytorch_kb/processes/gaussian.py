@@ -12,16 +12,17 @@ FIT_NUGGET = 1e-12
 LEAST_NUGGET = 1e-13
 
 
-def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, nugget: float) -> tuple[Tensor, float]:
-    """The Cholesky factor of the lower triangle plus noise, with the least nugget from `nugget` up that is sound."""
-    diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-    while nugget < 1:
+def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: float) -> tuple[Tensor, Any]:
+    """The Cholesky factor of the lower triangle plus noise, and the `... x 1` nuggets from `least` up that it took."""
+    diagonal, nugget = covariance.diagonal(dim1=-2, dim2=-1), variance.new_tensor([least])
+    while nugget.max() < 1:
         added = nugget * variance + noise
         root, failed = torch.linalg.cholesky_ex(covariance.diagonal_scatter(diagonal + added, dim1=-2, dim2=-1))
         # In exact arithmetic no squared pivot is below what was added. Far below it, round-off has taken over.
-        if not failed.any() and (root.diagonal(dim1=-2, dim2=-1).square() >= 0.3 * added).all():
+        sound = (failed == 0) & (root.diagonal(dim1=-2, dim2=-1).square() >= 0.3 * added).all(-1)
+        if sound.all():
             return root, nugget
-        nugget *= 10
+        nugget = nugget.where(sound[..., None], 10 * nugget)
     raise FloatingPointError("The covariance is not finite. Check that the lengthscales and variances are reasonable.")
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
 from gpytorch_kb.processes.gaussian import LEAST_NUGGET, TrendEstimate, estimate_trend, factorize, times, whiten
+from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.process import Moments, Paths, Process
 
 
@@ -111,6 +112,16 @@ class Posterior(Process):
         covariance = self._given_trend(left, right)
         return covariance + left.basis @ self.trend.covariance @ right.basis.mT if self.layers else covariance
 
+    def row_by_row(self, moments: Moments, pairs: list[tuple[int, int]]) -> list[Tensor]:
+        """The `... x n` covariances, point by point, of some pairs of segments. The prior must be a `Prior`."""
+        rows, prior, update = moments.rows, cast(Prior, self.prior), moments.parts
+        found = prior.kernel.tiles([(rows[k], rows[j]) for k, j in pairs], prior.scale, diag=True)
+        terms = [(-whitened, whitened) for whitened in update.whitened]
+        for sides in terms + [(update.basis @ self.trend.covariance, update.basis)] if self.layers else ():
+            left, right = (side.split([segment.points.shape[-2] for segment in rows], -2) for side in sides)
+            found = [own + (left[k] * right[j]).sum(-1) for own, (k, j) in zip(found, pairs, strict=True)]
+        return found
+
     def magnitude(self, moments: Moments) -> Tensor:
         return self.prior.magnitude(moments.parts.prior)
 
@@ -123,7 +134,7 @@ class Posterior(Process):
         basis = torch.linalg.solve_triangular(root, update.basis, upper=False)
         residual = None if values is None else whiten(root, (values - update.mean)[..., None, :])[..., 0, :]
         layer = Layer(update.prior, values, noise, update.whitened, root, basis, residual)
-        return replace(self, layers=(*self.layers, layer), nugget=nugget)
+        return replace(self, layers=(*self.layers, layer), nugget=nugget.max().item())
 
     def merged(self) -> Posterior:
         """The same process in one layer. Its rows must be unbatched, and have values."""

@@ -16,10 +16,17 @@ from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.product import ProductCovariance, Slack, remainder, remainder_of_one
 from gpytorch_kb.kernels.rows import Rows, Segment, join
 from gpytorch_kb.kernels.warp import Warp
+from gpytorch_kb.processes.outputs import BoxCox, at_projections
 from gpytorch_kb.processes.process import VARIANCE_FLOOR, Moments, Paths, Process
 from gpytorch_kb.processes.trend import Trend
 
 FEATURES = 1024
+
+
+def with_known(rows: Rows, boundaries: BoundarySet, **options: Any) -> Rows:
+    """The rows with jets of the boundaries' values, so that several processes, or steps of a fit, can share them."""
+    jets = {points: boundaries.jet(points, **options) for points in {segment.points for segment in rows}}
+    return [segment if segment.known else segment._replace(known=jets[segment.points]) for segment in rows]
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Prior(Process):
     warp: Warp | None = None
     boundaries: Any = None
     slack: Slack | None = None
+    transform: BoxCox | None = None
+    """What the boundaries' values go through, if this process is that of the transformed simulator."""
 
     def scaled(self, scale: Tensor | None) -> Prior:
         return self if scale is None else replace(self, scale=scale if self.scale is None else scale * self.scale)
@@ -42,13 +51,16 @@ class Prior(Process):
     def warped(self, warp: Warp | None) -> Prior:
         return replace(self, warp=warp)
 
-    def on_boundaries(self, boundaries: BoundarySet, slack: Slack | None = None) -> Prior:
+    def on_boundaries(
+        self, boundaries: BoundarySet, slack: Slack | None = None, transform: BoxCox | None = None
+    ) -> Prior:
         """Condition on the boundaries. A column in which one gives a derivative is left unwarped."""
         warp, sloped = self.warp, {column for boundary in boundaries.layout.boundaries for column in boundary.wrt}
         if warp and sloped:  # A warp would mix that derivative with the value, which is not known there.
             kept = warp.bend.new_tensor([column not in sloped for column in range(boundaries.dim)])
             warp = warp._replace(bend=kept * warp.bend, growth=kept * warp.growth)
-        return replace(self, warp=warp, boundaries=boundaries if boundaries.layout.boundaries else None, slack=slack)
+        known = boundaries if boundaries.layout.boundaries else None
+        return replace(self, warp=warp, boundaries=known, slack=slack, transform=transform)
 
     @cached_property
     def kernel(self) -> ProductCovariance:
@@ -65,7 +77,14 @@ class Prior(Process):
         x, wrt, known, _ = segment
         if not self.projects:
             return self.trend.mean(x, wrt)[..., None]
-        known = self.boundaries.known(x, wrt) if known is None else known
+        if self.transform is None:
+            known = known(wrt) if known else self.boundaries.known(x, wrt)
+        else:  # The weights carry the derivatives in a projection's fixed columns, and its values the others.
+            jet = at_projections(segment, self.boundaries, self.transform)
+            known = jet(wrt)
+            if not set(wrt).isdisjoint(self.boundaries.fixed_columns):
+                rests = [tuple(c for c in wrt if c not in p.fixed) for p in self.boundaries.layout.projections]
+                known = torch.stack([jet(rest)[..., j] for j, rest in enumerate(rests)], -1)
         if isinstance(self.trend.known, Tensor):
             return (self.trend.known[..., None, None] * self.boundaries.of_one(wrt) - known)[..., None]
         return self.boundaries.evaluate(self.trend.mean, x, wrt) - known[..., None]
@@ -79,7 +98,8 @@ class Prior(Process):
             needs_one = one_number or self.trend.degree >= 0
             basis = remainder_of_one(weights, self.kernel.groups, segment)[..., None] if needs_one else x[..., :0]
             if gaps is not None and one_number:
-                level = boundaries.layout.level
+                level = x.new_tensor([boundaries.layout.level])
+                level = level if self.transform is None else self.transform.forward(level)(0)
                 means.append((not wrt) * level + (self.trend.known[..., None] - level) * basis[..., 0])
             elif gaps is not None:
                 means.append(remainder(weights, gaps[number])[..., 0])

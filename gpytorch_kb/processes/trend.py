@@ -21,6 +21,8 @@ class Trend:
     """Of the unknown polynomial: -1 for none, 0 for a constant, 1 for a plane."""
     box: Any = None
     """The `2 x d` box over which the plane's coefficients are scaled."""
+    tilt: Tensor | float = 1.0
+    """`... x 1 x 1`: zero for the members of a batch that have no plane."""
 
     def mean(self, x: Tensor, wrt: Wrt) -> Tensor:
         """The `... x n x 1` known part."""
@@ -32,8 +34,8 @@ class Trend:
         """The plane's `... x n x d` basis functions, apart from the constant."""
         width = self.box[1] - self.box[0]
         if wrt:
-            return (x.new_tensor([wrt == (column,) for column in range(len(width))]) / width).expand_as(x)
-        return (x - self.box.mean(0)) / width
+            return self.tilt * (x.new_tensor([wrt == (column,) for column in range(len(width))]) / width).expand_as(x)
+        return self.tilt * ((x - self.box.mean(0)) / width)
 
     def given(self, coefficients: Tensor) -> Trend:
         """The trend with its `... x q` coefficients known."""

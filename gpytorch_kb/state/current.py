@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,11 +12,16 @@ from torch import Tensor
 
 from gpytorch_kb.data.observations import RESOLUTION
 from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.data.suspects import warn_of_outliers
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.default import estimate
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters
 from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
 from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.processes.average import Average
 from gpytorch_kb.processes.posterior import Posterior, condition
+from gpytorch_kb.processes.process import Process
+from gpytorch_kb.processes.trend import Trend
 from gpytorch_kb.state.stored import StoredHyperparameters
 
 
@@ -28,6 +32,29 @@ class Fantasy(NamedTuple):
     Y: Tensor
     variance: Tensor
     gradients: Tensor | None
+
+
+class Member(NamedTuple):
+    """One of the GPs in use, with its place among those stored."""
+
+    number: int
+    hyper: Hyperparameters
+    latent: Posterior
+
+    @property
+    def prior(self) -> Any:
+        return self.latent.prior
+
+    @property
+    def estimated_trend(self) -> Trend:
+        return self.prior.trend.given(self.latent.trend.coefficients) if self.latent.layers else self.prior.trend
+
+
+def _in_use(members: list[tuple[int, Hyperparameters, Posterior | None]]) -> list[Member]:
+    """Those that can represent the runs, with their weights summing to 1."""
+    usable = [Member(number, hyper, latent) for number, hyper, latent in members if latent is not None]
+    total = sum(member.hyper.weight for member in usable)
+    return [m._replace(hyper=replace(m.hyper, weight=m.hyper.weight / total if total else 1.0)) for m in usable]
 
 
 @dataclass
@@ -51,16 +78,30 @@ class ModelState:
                 results[compute] = compute(self)
         return results[compute]
 
-    def _process(self) -> Posterior:
-        process = self.stored.read().posterior(self.data)
+    def _members(self) -> list[Member]:
+        stored, rows = list(enumerate(self.stored.read())), self.data.observations
+        for in_reserve in (False, True):
+            chosen = [(number, hyper) for number, hyper in stored if (not hyper.weight) == in_reserve]
+            if members := _in_use([(number, hyper, hyper.posterior(self.data, rows)) for number, hyper in chosen]):
+                return members
+        raise ValueError('The runs do not all have one sign, which log_output=True needs. Leave it at "auto".')
+
+    def members(self) -> list[Member]:
+        return self.derived(ModelState._members)
+
+    def _process(self) -> Process:
+        members = self.members()
+        each = [member.hyper.process(self.data, member.latent) for member in members]
+        weights = self.data.scales.box.new_tensor([member.hyper.weight for member in members])
+        process = Average(each, weights, self.data.boundaries) if len(each) > 1 else each[0]
         for fantasy in self.fantasies:
             process = self._imagine(process, fantasy)
         return process
 
-    def process(self) -> Posterior:
+    def process(self) -> Process:
         return self.derived(ModelState._process)
 
-    def trained_process(self) -> Posterior:
+    def trained_process(self) -> Process:
         process = self.derived(ModelState._process)
         if self._cache[0] == self.stored.unestimated:
             raise ValueError(
@@ -69,47 +110,62 @@ class ModelState:
             )
         return process
 
-    def degrees_of_freedom(self, process: Posterior) -> float:
-        if not process.layers or not self.stored.calibration[1]:
+    def degrees_of_freedom(self) -> float:
+        _, hyper, latent = self.members()[0]
+        if not latent.layers or not hyper.calibration.student_t:
             return math.inf
-        return max(process.size - process.trend.rank.max().item(), 3)
+        return max(latent.size + sum(fantasy.X.shape[-2] for fantasy in self.fantasies) - latent.trend.rank.item(), 3)
 
-    def without_values(self) -> Posterior:
-        """The process given the boundaries and any derivatives, with the trend at its estimate."""
-        hyper, fitted, rows = self.stored.read(), self.process(), self.data.observations
-        prior = hyper.prior(self.data, hyper.variance)
-        prior = prior.with_trend(prior.trend.given(fitted.trend.coefficients)) if fitted.layers else prior
-        return rows[rows.kind > 0].assimilated(Posterior(prior, nugget=fitted.nugget), hyper.values["noise"])
+    def without_values(self) -> Process:
+        """The leading GP given the boundaries and any derivatives, with its trend at its estimate."""
+        data, member = self.data, self.members()[0]
+        hyper, rows = self.stored.read()[member.number], data.observations
+        prior = hyper.prior(data, hyper.variance).with_trend(member.estimated_trend)
+        latent: Any = hyper.posterior(data, rows[rows.kind > 0], Posterior(prior, nugget=member.latent.nugget))
+        return hyper.process(data, latent, member.latent)
 
-    def fitted(self) -> ModelState:
+    def fitted(self, warm: bool) -> ModelState:
         """Estimate the hyperparameters, in place. The result has scales that allow for any runs added since."""
         if self.fantasies:
             raise ValueError("A fantasy model, or one with a batch shape, cannot be fitted. Fit the one it came from.")
+        if not self.stored.options.free and not self.stored.needed:
+            return self
         grown = len(self.data.runs.X) != self.data.scales.run_count
         data = self.data.rescaled(self.data.runs) if grown else self.data
+        warn_of_outliers(data.runs)
         with torch.no_grad():
-            self.stored.assign(estimate(data, self.stored.read(), self.stored.free))
+            data, members = estimate(data, self.stored.read(), self.stored.options, warm and self.stored.fitted)
+        self.stored.assign(members)
         return ModelState(data, self.stored)
+
+    def inferred(self, name: str) -> Tensor:
+        """The variance of a noise, as the members' weighted mean. It is zero if they have none."""
+        zero = self.data.scales.box.new_zeros(1)
+        return torch.stack([hyper.weight * hyper.values.get(name, zero)[0] for hyper in self.stored.read()]).sum()
 
     def run_noise(self) -> Tensor:
         """The variance of each run that has a value."""
         stated = self.data.runs.variance[~self.data.runs.Y.isnan()]
-        return torch.where(stated.isnan(), self.stored.raw("noise").exp(), stated)
+        return torch.where(stated.isnan(), self.inferred("noise"), stated) if stated.isnan().any() else stated
+
+    def _new_noises(self) -> tuple[Tensor, Tensor]:
+        return self.inferred("noise").nan_to_num(0.0), self.inferred("gradient_noise")
 
     def new_noise(self) -> Tensor:
         """The variance of a further run."""
-        inferred = self.stored.raw("noise").detach()[0].exp()
+        inferred = self.derived(ModelState._new_noises)[0]
         return inferred if math.isnan(self.data.new_variance) else inferred.new_tensor(self.data.new_variance)
 
     def row_noise(self, rows: Rows, variance: Tensor | None = None) -> Tensor:
-        """The `... x N` noise of new rows: `variance`, or a further run's, on values, and none on derivatives."""
-        parts = []
+        """The `... x N` noise of new rows: `variance`, or a further run's, on values, and any inferred on slopes."""
+        parts, scales, sloped = [], self.data.scales, self.derived(ModelState._new_noises)[1]
         for points, wrt, *_ in rows:
-            floor = points.new_full(points.shape[-2:-1], (RESOLUTION * self.data.scales.of_derivative(wrt)) ** 2)
-            parts.append(floor if wrt else floor + (self.new_noise() if variance is None else variance))
+            floor = points.new_full(points.shape[-2:-1], (RESOLUTION * scales.of_derivative(wrt)) ** 2)
+            own = sloped / scales.width[wrt[0]] ** 2 if wrt else self.new_noise() if variance is None else variance
+            parts.append(floor + own)
         return join(parts, -1, 1)
 
-    def _imagine(self, process: Posterior, fantasy: Fantasy) -> Posterior:
+    def _imagine(self, process: Process, fantasy: Fantasy) -> Posterior:
         rows, values = [Segment(fantasy.X)], [fantasy.Y]
         for column, slopes in enumerate(() if fantasy.gradients is None else fantasy.gradients.unbind(-1)):
             if (seen := ~slopes.isnan().view(-1, slopes.shape[-1]).any(0)).any():
@@ -117,20 +173,23 @@ class ModelState:
                 values.append(slopes[..., seen])
         return condition(process, rows, join(values, -1, 1), self.row_noise(rows, fantasy.variance))
 
-    def copy(self, process: Posterior | None = None, **changes: Any) -> ModelState:
-        """A state with its own copy of the hyperparameters, and with `process` if that is already known."""
-        cache = self.stored.fingerprint(), {} if process is None else {ModelState._process: process}
-        return replace(self, stored=copy.deepcopy(self.stored), _cache=cache, **changes)
+    def copy(self, known: dict[Callable, Any] | None = None, **changes: Any) -> ModelState:
+        """A state with its own copy of the hyperparameters, and with what is already `known` to follow from them."""
+        return replace(self, stored=self.stored.copy(), _cache=(self.stored.fingerprint(), known or {}), **changes)
 
     @torch.no_grad()
     def with_runs(self, more: Runs) -> ModelState:
         """Add runs at a cost of O(n^2)."""
         data = self.data.plus(more)
         new = data.observations[data.observations.run >= len(self.data.runs.X)]
-        return self.copy(new.assimilated(self.process(), self.stored.raw("noise").exp()), data=data)
+        members = _in_use([(k, hyper, hyper.posterior(data, new, latent)) for k, hyper, latent in self.members()])
+        grown = self.copy({ModelState._members: members} if members else None, data=data)
+        grown.members()  # Runs that no GP can take are refused at once.
+        return grown
 
     def with_fantasy(self, fantasy: Fantasy) -> ModelState:
-        return self.copy(self._imagine(self.process(), fantasy), fantasies=(*self.fantasies, fantasy))
+        known = {ModelState._members: self.members(), ModelState._process: self._imagine(self.process(), fantasy)}
+        return self.copy(known, fantasies=(*self.fantasies, fantasy))  # type: ignore[arg-type]
 
     def to(self, device: torch.device) -> ModelState:
         old = self.data

@@ -1,5 +1,6 @@
 """The saved form of a model. Functions are not saved: their values at a few points are, to recognise them by."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,6 +14,8 @@ from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.data.runs import Derivatives, Runs
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters
+from gpytorch_kb.fitting.pool import FitOptions
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.stored import StoredHyperparameters
 
@@ -36,7 +39,7 @@ def save(state: ModelState, path: str | os.PathLike) -> None:
         "boundaries": signature.of_boundaries(data.layout.given, probes, bounds),
         "trend": stored_trend,
         "hyperparameters": dict(stored.state_dict()),
-        "free": sorted(stored.free),
+        "options": {name: sorted(v) if isinstance(v, frozenset) else v for name, v in stored.options._asdict().items()},
         "own kernel": stored.own_kernel and stored.own_kernel.record(),
         "trained": stored.fingerprint() != stored.unestimated,
     }
@@ -51,7 +54,7 @@ def _recognise_trend(given: Any, stored: Any, bounds: Tensor) -> str | KnownFunc
                 f"The model was saved with a function as its trend, but {fault}. Pass the same one as trend."
             )
         stored = given
-    elif given is not None and given != stored:
+    elif given is not None and given != stored and (given, stored) != ("constant", "auto"):
         raise ValueError(f"The model was saved with trend={stored!r}, not {given!r}. Leave trend out.")
     return stored if isinstance(stored, str) else KnownFunction(stored, "The trend")
 
@@ -59,16 +62,27 @@ def _recognise_trend(given: Any, stored: Any, bounds: Tensor) -> str | KnownFunc
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     """Its outputscale included the calibration, and its warp was straight from the box's faces on."""
     old = content["hyperparameters"]
-    new = {f"raw_{name}": old[f"log_{name}"].flatten() for name in ("lengthscale", "outputscale", "noise")}
-    new |= {"raw_bend": old["bend"], "raw_growth": old["growth"], "raw_slack": old["slack"].log()}
-    new |= {"box": old["box"], "kernel": old["kernel"], "calibration": torch.tensor([1.0, old["student"]])}
+    new = {name: old[f"log_{name}"].flatten() for name in ("lengthscale", "outputscale", "noise")}
+    new |= {name: old[name] for name in ("box", "bend", "growth") if old[name].any()}
+    new |= {"slack": old["slack"].log()} if old["slack"].all() else {}
+    new["setup"] = old["box"].new_tensor([old["kernel"], 1, 1, old["student"], content["trained"]])
+    if not (inferred := math.isnan(content["new_variance"])):
+        del new["noise"]
     # The straight line stays wherever predictions inside the bounds depend on it.
     sites = [content["scales"]["bounds"], content["runs"]["X"], *(record["X"] for record in content["derivatives"])]
     used = torch.cat([*sites, *(record["points"] for record in content["boundaries"])])
-    new["straight"] = torch.stack([used.amin(0) < old["box"][0], used.amax(0) > old["box"][1]]) & (old["bend"] != 0)
-    free = [*content["free"], "calibration", *["kernel"] * content["choose_kernel"]]
-    free += ["smoother", "bend", "growth", "slack"] * content["learn_warp"]
-    return content | {"hyperparameters": new, "free": free, "own kernel": None}
+    if (
+        straight := torch.stack([used.amin(0) < old["box"][0], used.amax(0) > old["box"][1]]) & (old["bend"] != 0)
+    ).any():
+        new["straight"] = straight.double()
+    free = [*content["free"], "calibration", *["kernel"] * content["choose_kernel"], *["shape"] * content["learn_warp"]]
+    doubted = ["gradient_noise", *["noise"] * (not inferred and not content["new_variance"])]
+    return content | {
+        "hyperparameters": {f"{name}_0": value for name, value in new.items()},
+        "options": {"free": free, "doubted": doubted},
+        "trend": "auto" if content["trend"] == "constant" else content["trend"],
+        "own kernel": None,
+    }
 
 
 def load(
@@ -88,9 +102,9 @@ def load(
     )
     layout = Layout(given, bool(kernel and kernel.separate))
     trend = _recognise_trend(trend, content["trend"], scales.bounds)
-    defaults = StoredHyperparameters.from_arguments(scales, kernel or "auto", True, {}).read()
-    stored = StoredHyperparameters(defaults, set(content["free"]), scales)
-    stored.load_state_dict(stored.state_dict() | content["hyperparameters"])
+    options = FitOptions(**{name: frozenset(v) if isinstance(v, list) else v for name, v in content["options"].items()})
+    stored = StoredHyperparameters([Hyperparameters(kernel or "rbf", {}, scales.box)], options, scales)
+    stored.load_state_dict(content["hyperparameters"])
     if kernel:
         kernel.free, kernel.at_default = record["free"], set(record["at default"])
     stored.unestimated = None if content["trained"] else stored.fingerprint()

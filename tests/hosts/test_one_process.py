@@ -44,7 +44,8 @@ from gpytorch_kb.test_functions import Borehole
 
 X, NEW, ON = points(10, RAW_BOUNDS), points(30, RAW_BOUNDS, 1), on_raw_boundaries()
 Y = raw_simulator(X)
-WARP = {"box": RAW_BOUNDS, "bend": [0.7, -0.4], "growth": [0.3, -0.5]}
+WARP = {"box": RAW_BOUNDS, "stretch": [0.7, -0.4], "growth": [0.3, -0.5]}
+ONE_GP = {"average": False, "log_output": False}
 FIXED = {"lengthscale": [1.2, 12.0], "outputscale": 9.0}
 
 
@@ -60,7 +61,7 @@ def assert_same_posterior(normal, expected):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        ONE_GP,
         {"kernel": "matern52", "trend": "linear"},
         {"trend": lambda x: x[:, 0].sin(), "warp": WARP, "slack": [0.3, 0.1], **FIXED},
         {"kernel": RQKernel(active_dims=[0]) * MaternKernel(active_dims=[1])},
@@ -76,13 +77,19 @@ def test_the_modules_give_the_models_posterior(options, boundaries):
         assert_same_posterior(stock.posterior(NEW).distribution, expected)
 
 
+def test_the_modules_of_a_transformed_gp_give_its_posterior():
+    model = KnownBoundaryGP(X, Y, RAW_BOUNDARIES, bounds=RAW_BOUNDS, log_output=True, average=False).fit()
+    stock = SingleTaskGP(X, Y[:, None], likelihood=NoiseFreeLikelihood(Y, 1e-14), **modules(model))
+    assert_same_posterior(stock.posterior(NEW).distribution, model.predict(NEW))
+
+
 def test_the_modules_of_a_noisy_model_with_gradients():
     wave, inputs, new = Wave(2), points(6, 2), points(5, 2, 1)
-    model = KnownBoundaryGP(inputs, wave(inputs), [wave.boundary({0: 0.0})], train_dY=wave.gradient(inputs)).fit()
+    model = KnownBoundaryGP(inputs, wave(inputs), [wave.boundary({0: 0.0})], train_dY=wave.gradient(inputs), **ONE_GP).fit()
     rows, targets = (torch.cat([f(inputs, wrt) for wrt in ((), (0,), (1,))]) for f in (derivative_rows, wave))
     own = PlainGP(rows, targets, DerivativeMean(model.mean_module), DerivativeKernel(model.covar_module), 1e-14).eval()
     close(own(derivative_rows(new, (1,))).mean, model.predict(new, (1,)).mean, 1e-4)
-    noisy = KnownBoundaryGP(X, Y, RAW_BOUNDARIES, train_Yvar=0.05).fit()
+    noisy = KnownBoundaryGP(X, Y, RAW_BOUNDARIES, train_Yvar=0.05, **ONE_GP).fit()
     stock = SingleTaskGP(X, Y[:, None], torch.full_like(Y, 0.05)[:, None], **modules(noisy))
     assert_same_posterior(stock.posterior(NEW).distribution, noisy.predict(NEW))
 
@@ -113,16 +120,16 @@ def test_a_single_task_gp_gets_the_fit_and_its_calibration():
 
 def _warped(base, bounds):
     kernel = WarpedKernel(base, bounds).double()
-    return kernel.initialize(**{name: torch.tensor([WARP[name]], dtype=torch.float64) for name in ("bend", "growth")})
+    return kernel.initialize(**{name: torch.tensor([WARP[name]], dtype=torch.float64) for name in ("stretch", "growth")})
 
 
 @pytest.mark.parametrize(
     "base", [RBFKernel(ard_num_dims=2), PeriodicKernel(active_dims=[0]) * RQKernel(active_dims=[1])]
 )
 def test_the_warped_kernel_is_its_formula(base):
-    bounds, (bend, growth) = RAW_BOUNDS / 10, (torch.tensor(WARP[n], dtype=torch.float64) for n in ("bend", "growth"))
+    bounds, (bend, growth) = RAW_BOUNDS / 10, (torch.tensor(WARP[n], dtype=torch.float64) for n in ("stretch", "growth"))
     u = points(6, 2)
-    t = bend.exp() * u / (1 + bend.expm1() * u)
+    t = (bend.expm1() * u).log1p() / bend
     amplitude, width = ((t - 0.5) @ growth).exp(), bounds[1] - bounds[0]
     found = _warped(base, bounds)(bounds[0] + u * width).to_dense()
     close(found, amplitude[:, None] * base.double()(t * width).to_dense() * amplitude)
@@ -150,7 +157,7 @@ def test_adam_learns_a_warp():
     assert errors[0] < errors[1] / 2
     kernel = WarpedKernel(RBFKernel(), unit_box(2))
     sample_all_priors(kernel)
-    assert kernel.bend.all()
+    assert kernel.stretch.all()
 
 
 def test_a_frozen_kernel_is_the_named_one():

@@ -111,7 +111,9 @@ def test_a_slope_along_a_boundary_is_redundant():
 
 def test_auto_considers_only_kernels_that_are_smooth_enough():
     third = Derivatives(NEW, WAVE(NEW, (0, 0, 0)), (0, 0, 0))
-    assert KnownBoundaryGP(X, WAVE(X), derivatives=[third]).fit().hyperparameters["kernel"] == "rbf"
+    for options in ({}, {"lengthscale": 0.7}):
+        model = KnownBoundaryGP(X, WAVE(X), derivatives=[third], **options).fit()
+        close(model.predict(NEW, (0, 0, 0)).mean, WAVE(NEW, (0, 0, 0)), 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["differenced", "gradient given", "detached", "partly detached"])

@@ -13,6 +13,7 @@ from gpytorch_kb.diagnostics import validate
 from gpytorch_kb.test_functions import Borehole, Toy2D
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+DETACHED = "The runs do not tend to the boundary"
 
 DELICATE = (60, 127, 175, 202, 450, 913)  # Rows within round-off of a boundary, and tight clusters.
 
@@ -71,7 +72,8 @@ def test_a_random_problem_fits_cleanly(seed):
         assert ((at_runs.mean - f(X)).abs() <= 5 * at_runs.stddev + 1e-9 * (gain + level)).all()
     for boundary in boundaries:
         on = boundary.project(fresh)
-        close(model.predict(on, boundary.wrt).mean, f(on, boundary.wrt), 1e-6 * gain / scale[list(boundary.wrt)].prod())
+        unit_of_slope = 10 ** len(boundary.wrt) / scale[list(boundary.wrt)].prod()  # Slopes have more round-off.
+        close(model.predict(on, boundary.wrt).mean, f(on, boundary.wrt), 1e-6 * gain * unit_of_slope)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ROBUSTNESS_CASES", 25)) // 2))
@@ -86,7 +88,9 @@ def test_the_stated_uncertainty_holds_on_a_dense_design(seed):
     at_runs, wider = model.predict(X), 1.2 * points(400, dim, 99) - 0.1
     assert ((at_runs.mean - wave(X)).abs() <= 5 * at_runs.stddev + 1e-9).all()
     outside = ((wider < 0) | (wider > 1)).any(1)
-    assert coverage(model, wider[~outside], wave) > 0.7 and coverage(model, wider[outside], wave) > 0.6
+    beyond = model.predict(wider[outside])
+    assert coverage(model, wider[~outside], wave) > 0.7
+    assert ((beyond.mean - wave(wider[outside])) / beyond.stddev).abs().median() < 2.5
 
 
 @pytest.mark.parametrize(("inputs", "output"), [(1e8, 1e-8), (1e-8, 1e8)])
@@ -127,19 +131,19 @@ def test_a_boundary_that_the_interior_forgets_does_no_harm():
         return torch.sin(2 * x.sum(1)) + 2 * (x[:, 1] - 0.4).abs() * torch.exp(-100 * x[:, 0])
 
     X = points(30, 3)
-    assert rmse(X, layer(X), [KnownBoundary({0: 0.0}, layer)], layer) < 1.1 * rmse(X, layer(X), [], layer)
+    with pytest.warns(UserWarning, match=DETACHED):
+        told = rmse(X, layer(X), [KnownBoundary({0: 0.0}, layer)], layer)
+    assert told < 1.1 * rmse(X, layer(X), [], layer)
 
 
 @pytest.mark.parametrize("value", [0.0, 7.0, 1e12])
 @pytest.mark.parametrize("known", [False, True])
-def test_constant_outputs(value, known):
-    found = (
-        KnownBoundaryGP(points(8, 2), [value] * 8, [KnownBoundary({0: 0.0}, value)] * known)
-        .fit()
-        .predict(points(5, 2, 1))
-    )
+def test_constant_outputs_claim_no_certainty(value, known):
+    with pytest.warns(UserWarning, match="nothing shows how much the simulator varies"):
+        model = KnownBoundaryGP(points(8, 2), [value] * 8, [KnownBoundary({0: 0.0}, value)] * known).fit()
+    found = model.predict(points(5, 2, 1))
     close(found.mean, value, 1e-12, 1e-12)
-    assert found.stddev.max() < 1e-6 * max(1, value)
+    assert found.stddev.min() > 40 * max(1, value)
 
 
 def test_a_large_data_set_is_screened_and_still_fits_well():

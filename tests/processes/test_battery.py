@@ -12,7 +12,7 @@ from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.kernels.product import Slack
 from gpytorch_kb.kernels.rows import Segment, with_gradients
-from gpytorch_kb.kernels.stationary import KERNELS
+from gpytorch_kb.kernels.families import KERNELS
 from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.processes.posterior import condition
 from gpytorch_kb.processes.prior import Prior
@@ -33,11 +33,19 @@ FACE = [KnownBoundary({0: 0.0}, f)]
 MANY = [*FACE, KnownBoundary({0: 1.0}, f), KnownBoundary({1: 0.0, 2: 0.5}, f), KnownBoundary({1: 1.0}, f)]
 SLOPED = [*FACE, KnownBoundary({1: 1.0}, lambda x: f(x, (1,)), wrt=(1,))]
 WARP = Warp(BOX[0], BOX[1], tensor(0.6, -0.4, 0.2), tensor(0.3, 0.0, -0.5))
+SHAPES = {"lengthscale": tensor([0.5, 0.7, 0.6]), "ridge": tensor([0.8, -1.2, 0.5]), "importance": tensor([1.0, -0.5, 0.2])}
+CORNER = [*FACE, KnownBoundary({1: 1.0}, f)]
+
+
+def model(boundaries, gradients=False, **given):
+    options = {"kernel": "multiquadric", "lengthscale": 0.9, "outputscale": 1.0, "ridge": [0.5, 0.3, -0.4], **given}
+    slopes = WAVE.gradient(RUNS).index_fill(0, torch.arange(1, 6), torch.nan) if gradients else None
+    return KnownBoundaryGP(RUNS, f(RUNS), boundaries, bounds=BOX, train_dY=slopes, **options).state.process()
 
 
 def prior(kernel="rbf", boundaries=(), warp=None, slack=None, degree=-1):
     product = Prior(
-        [KERNELS[kernel](range(3), tensor([0.5, 0.7, 0.6]))], tensor(1.5)[0], Trend(tensor(2.0)[0], degree, BOX)
+        [*KERNELS[kernel](SHAPES, {c for b in boundaries for c in b.fixed})], tensor(1.5)[0], Trend(tensor(2.0)[0], degree, BOX)
     )
     return product.warped(warp).on_boundaries(BoundarySet(Layout(boundaries), BOX), slack)
 
@@ -57,6 +65,15 @@ PROCESSES = {
     "on runs": (FACE, lambda: observed(prior("rbf", FACE, WARP, degree=0), [Segment(RUNS)])),
     "on noisy runs": (MANY, lambda: observed(prior("matern52", MANY, degree=1), [Segment(RUNS)], 0.01)),
     "on gradients": (SLOPED, lambda: observed(prior("rbf", SLOPED, WARP, degree=0), with_gradients(RUNS[:2]))),
+    "logarithmic warp": (MANY, lambda: prior("anova", MANY, WARP._replace(logarithmic=True))),
+    "radial, on many": (MANY[:2], lambda: prior("multiquadric", MANY[:2], WARP._replace(logarithmic=True))),
+    "transformed": (MANY, lambda: model(MANY, True, power=0.3, anchors=[1, 3, 5])),
+    "departure": (CORNER, lambda: model(CORNER, True, departure=0, approach=1.0, fade=0.5)),
+    "departure of the log": (FACE, lambda: model(FACE, departure=0, power=0, anchors=[1, 3, 5])),
+    "departure of one sign": (
+        [LOWEST := KnownBoundary({0: 0.0}, lambda x: 0.1 * f(x))][:0],
+        lambda: model([LOWEST], departure=20.0, outputscale=100.0),
+    ),
     "the default fit": (FACE, lambda: KnownBoundaryGP(RUNS, f(RUNS), FACE, bounds=BOX).fit().state.process()),
 }
 pytestmark = pytest.mark.parametrize("name", PROCESSES)

@@ -1,0 +1,84 @@
+"""How far to trust each fitted GP: its variance, its estimate of its own error, and so its weight."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.data.observations import RESOLUTION
+from gpytorch_kb.data.scales import Scales
+from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters
+from gpytorch_kb.fitting.search import Candidate, Search, batches
+from gpytorch_kb.kernels.rows import Rows
+from gpytorch_kb.processes.gaussian import FIT_NUGGET
+from gpytorch_kb.processes.posterior import Posterior, condition
+
+MOST_MEMBERS = 4
+LEAST_WEIGHT = 0.02
+
+
+def optimism(unknowns: int, rows: float) -> float:
+    """The factor by which tuning understates a variance.
+
+    By Akaike's argument, `unknowns` numbers tuned to the rows shrink their residuals by exp(2 unknowns / rows) against
+    fresh ones. That counts twice: the search shrinks both the estimated variance and the share that the runs leave.
+    """
+    return math.exp(min(4 * unknowns / max(rows, 1), 12))
+
+
+def conditioned(search: Search, hyper: Hyperparameters) -> Posterior:
+    """The latent process given the rows that the search sees."""
+    data, rows, output = search.likelihood.data, search.likelihood.observations, hyper.output(search.likelihood.data)
+    values, gains = hyper.latent(rows, rows.rows, output)
+    prior = Posterior(hyper.prior(data, hyper.variance, output), nugget=FIT_NUGGET)
+    return condition(prior, rows.rows, values, hyper.noise(data, rows) * gains**2)
+
+
+def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> list[Candidate]:
+    """The candidates with their variances estimated and calibrated, and with their risks."""
+    data, done = search.likelihood.data, list(candidates)
+
+    def risks(numbers: list[int]) -> Tensor:
+        hyper = search.stacked([replace(candidates[number].hyper, calibration=Calibration()) for number in numbers])
+        latent = conditioned(search, hyper)
+        (layer,), trend = latent.layers, latent.trend
+        squares = (layer.residual - (layer.basis @ trend.coefficients[..., None])[..., 0]).square().sum(-1)
+        counts = (latent.size - trend.rank).expand(squares.shape)
+        # Dividing by count - 2 gives the variance of the Student-t posterior (Stephenson 2008, section 2.2).
+        ratios = squares / (counts - 2).clamp_min(1) + (RESOLUTION * data.scales.spread) ** 2 / hyper.variance
+        ratios = ratios if search.profile else torch.ones_like(ratios)
+        found = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)
+        for number, ratio, count in zip(numbers, ratios.reshape(-1), counts.reshape(-1).tolist(), strict=True):
+            own = candidates[number].hyper
+            scaled = {
+                name: ratio * own.values[name]
+                for name in own.values.keys() & {"outputscale", "noise", "gradient_noise"}
+            }
+            calibration = Calibration(optimism(candidates[number].unknowns, count), search.profile)
+            done[number] = candidates[number]._replace(hyper=replace(own.updated(**scaled), calibration=calibration))
+        return found.reshape(-1) * found.new_tensor(
+            [done[number].hyper.calibration.variance_factor for number in numbers]
+        )
+
+    everyone = range(len(candidates))
+    found = search.each(risks, batches(candidates, everyone), everyone)
+    return [candidate._replace(risk=risk + 1e-300) for candidate, risk in zip(done, found.tolist(), strict=True)]
+
+
+def weighted(candidates: Sequence[Candidate], most: int = MOST_MEMBERS) -> list[Candidate]:
+    """The few that deserve real weight, best first. It falls as the square of the risk, since their errors overlap."""
+    best = sorted(candidates, key=lambda candidate: candidate.risk)[:most]
+    weights = [1.0, *((best[0].risk / candidate.risk) ** 2 for candidate in best[1:])]
+    weights = [weight for weight in weights if weight > LEAST_WEIGHT * sum(weights)] or [1.0]
+    return [c._replace(hyper=replace(c.hyper, weight=w / sum(weights))) for c, w in zip(best, weights, strict=False)]
+
+
+def humbled(members: Sequence[Candidate], scales: Scales, rows: float) -> list[Hyperparameters]:
+    """A handful of rows cannot support a claim of an error below the spread over their number, however well they fit."""
+    risk = sum(member.hyper.weight * member.risk for member in members)
+    least = (scales.spread / rows) ** 2 * math.exp(min(0, len(scales.width) + 4 - rows) / 2)
+    factor = max(1.0, min(least / risk, 1e12))
+    calibrations = (Calibration(factor * m.hyper.calibration[0], m.hyper.calibration[1]) for m in members)
+    return [replace(member.hyper, calibration=own) for member, own in zip(members, calibrations, strict=True)]

@@ -1,0 +1,213 @@
+"""The GPs that the default fit tries. All are exact on the boundaries, and each suits its own simulators."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameter, Hyperparameters
+from gpytorch_kb.fitting.search import Candidate
+from gpytorch_kb.inputs import column_label
+from gpytorch_kb.kernels.rows import Rows, Segment
+from gpytorch_kb.processes.prior import with_known
+
+PROBES = 128
+
+
+class FitOptions(NamedTuple):
+    free: frozenset[str]
+    """What the user left open: hyperparameters by name, "calibration", "kernel", and "shape" for all the rest."""
+    log_inputs: tuple[int, ...] | None = None
+    """Here and below, None stands for "auto"."""
+    log_output: bool | None = None
+    average: bool = True
+    doubted: frozenset[str] = frozenset()
+    """Which of "noise" and "gradient_noise" are to be tested for."""
+
+
+class Recipe(NamedTuple):
+    kernel: str
+    warp: bool = False
+    growth: bool = False
+    plane: bool = False
+    output: str = ""
+    """Either "power", for a Box-Cox transform whose power is learnt, or "log"."""
+    departure: str = ""
+    """Either "any", "one sign", or "detached", in which the faces' values fade within a layer."""
+
+
+RECIPES = {
+    "warped, with a plane": Recipe("multiquadric", warp=True, growth=True, plane=True),
+    "warped, transformed": Recipe("multiquadric", warp=True, growth=True, output="power"),
+    "transformed": Recipe("multiquadric", output="power"),
+    "rough": Recipe("radial_matern52"),
+    "additive": Recipe("anova", warp=True, plane=True),
+    "departure": Recipe("multiquadric", warp=True, growth=True, departure="any"),
+    "departure, transformed": Recipe("multiquadric", warp=True, growth=True, output="power", departure="any"),
+    "additive departure of the log": Recipe("anova", warp=True, output="log", departure="any"),
+    "detached": Recipe("multiquadric", warp=True, growth=True, departure="detached"),
+    "log departure": Recipe("multiquadric", warp=True, growth=True, departure="one sign"),
+    "log departure of the log": Recipe("multiquadric", warp=True, growth=True, output="log", departure="one sign"),
+}
+"""The first is the one against which noise is tested."""
+
+
+class Pool:
+    def __init__(self, data: TrainingData, options: FitOptions, declared: Mapping[str, Hyperparameter]) -> None:
+        self.data, self.options, self.declared, self.box = data, options, declared, data.scales.box
+        self.logged = self._logged()
+        self.log_stretch = (self.box[1] / self.box[0]).log().where(self.logged, 0.0)
+
+    def _logged(self) -> Tensor:
+        """By default, the columns whose runs are e^10 times likelier under a log-uniform design than a uniform one."""
+        (lower, upper), X, chosen = self.box, self.data.runs.sites, self.options.log_inputs
+        if chosen is None:
+            odds = len(X) * ((upper - lower) / (upper / lower).log()).log() - X.log().sum(0)
+            return (lower > 0) & (odds > 10) & ("shape" in self.options.free)
+        for column in (column for column in chosen if lower[column] <= 0):
+            raise ValueError(
+                f"log_inputs has {column_label(column, self.data.names)}, which goes down to {lower[column]:g}. Its "
+                'runs and bounds must be positive. Leave it out: log_inputs="auto" learns a shifted logarithm.'
+            )
+        return lower.new_tensor([column in chosen for column in range(len(lower))], dtype=torch.bool)
+
+    @cached_property
+    def probes(self) -> Rows:
+        """Points that fill the box as the runs do."""
+        unit = SobolEngine(self.box.shape[1], scramble=True, seed=0).draw(PROBES, dtype=torch.float64).to(self.box)
+        points = torch.where(self.logged, torch.lerp(*self.box.log(), unit).exp(), torch.lerp(*self.box, unit))
+        return with_known([Segment(points)], self.data.boundaries)
+
+    @cached_property
+    def transformable(self) -> bool:
+        """Whether every row is a value, or a slope beside its value, and nothing else is stated in raw units."""
+        rows, sloped = self.data.observations, any(boundary.wrt for boundary in self.data.layout.boundaries)
+        own_trend = self.data.trend.degree < 0
+        return len(rows) > 0 and not (rows.level.isnan().any() or sloped or own_trend)
+
+    @cached_property
+    def seen(self) -> Tensor:
+        """Every value that is known, at the runs and on the boundaries."""
+        rows, layout, known = self.data.observations, self.data.layout, [self.data.samples.levels]
+        if layout.boundaries and layout.level is None and not any(boundary.wrt for boundary in layout.boundaries):
+            known += [segment.known(())[:, 1:].flatten() for segment in (*rows.rows[:1], *self.probes)]
+        return torch.cat([rows.values[rows.kind == 0], *known])
+
+    @cached_property
+    def anchors(self) -> Tensor | None:
+        """As for `BoxCox`, or None if the output has no one sign."""
+        if not self.transformable or not ((self.seen > 0).all() or (self.seen < 0).all()):
+            return None
+        typical = self.data.observations.level.abs().log().mean().exp()
+        return self.seen[0].sign() * torch.stack([self.seen.abs().min(), typical, self.seen.abs().max()])
+
+    @property
+    def _has_faces(self) -> bool:
+        """Whether each boundary fixes a column of its own, with the box to one side of it."""
+        blocks, boundaries = self.data.layout.blocks, self.data.layout.boundaries
+        if not 0 < len(boundaries) == len(blocks) <= 4 or any(len(boundary.fixed) > 1 for boundary in boundaries):
+            return False
+        return not any(self.box[0, c] < at < self.box[1, c] for b in boundaries for c, at in b.fixed.items())
+
+    def start(self, given: Hyperparameters, noises: frozenset[str]) -> Hyperparameters:
+        """What the user fixed, and defaults for the rest."""
+        free, kernel = self.options.free, "rbf" if "kernel" in self.options.free else given.kernel
+        values = {name: value for name, value in given.values.items() if name not in free and "shape" not in free}
+        values |= {name: given.values[name] for name in ("outputscale", "noise") if name in given.values.keys() - free}
+        wanted = (free & {"lengthscale", "outputscale"}) | (noises - values.keys())
+        wanted |= {name for name in self.declared if name.startswith("kernel.")}
+        hyper = Hyperparameters(kernel, values | {name: self.declared[name].default for name in wanted}, self.box)
+        if "shape" not in free:
+            hyper = replace(hyper, box=given.box, straight=given.straight)
+        if self.logged.any() and "stretch" not in hyper.values:
+            hyper = replace(hyper.updated(stretch=self.log_stretch), box=self.box)
+        if self.options.log_output and self.anchors is None and len(self.data.observations):
+            raise ValueError(
+                "log_output=True needs runs and boundaries that all have one sign, a trend that is not given, and no "
+                'derivative but train_dY beside train_Y. Leave it at "auto", which transforms only where it can.'
+            )
+        if self.options.log_output and self.anchors is not None:
+            hyper = hyper.updated(power=self.box.new_zeros(1), anchors=self.anchors)
+        return hyper
+
+    def candidate(self, hyper: Hyperparameters, warped: bool = False) -> Candidate:
+        """With the entries that the search may move. `warped` says that a stretch of zero is only its start."""
+        free, fixed = self.options.free, torch.zeros_like(self.logged)
+        fixed[self.data.boundaries.fixed_columns] = True
+        limited = {
+            "stretch": ~self.logged,
+            "ridge": ~fixed | ("departure" in hyper.values),
+            "approach": fixed,
+        }
+        searched = {}
+        for name, value in hyper.values.items():
+            is_given = name in ("lengthscale", "outputscale", "noise") and name not in free | self.options.doubted
+            is_shape = not name.endswith(("lengthscale", "scale", "noise")) and not name.startswith("kernel.")
+            mask = limited.get(name, torch.ones_like(value, dtype=torch.bool))
+            pinned = name in ("stretch", "power") and not (value * mask).any() and not (warped and name == "stretch")
+            if self.declared[name].limits and not (is_given or pinned or (is_shape and "shape" not in free)):
+                searched[name] = mask
+        return Candidate(replace(hyper, calibration=Calibration(), weight=1.0), searched)
+
+    def _possible(self, recipe: Recipe, noisy: bool) -> Recipe | None:
+        """The recipe, or the nearest one that the data and the options allow."""
+        options, data = self.options, self.data
+        may_map = options.log_output is not False and self.transformable and "outputscale" in options.free
+        may_map = may_map and (data.stated_trend != "linear" or bool(options.log_output))
+        if recipe.departure and not (may_map and self._has_faces and not noisy):
+            return None
+        if recipe.kernel == "radial_matern52" and any(len(wrt) > 2 for wrt in data.orders):
+            return None
+        output = "log" if options.log_output else recipe.output * (may_map and self.anchors is not None)
+        room = len(data.fitted_observations) >= 4 * (data.boundaries.dim + 1)
+        projects = data.layout.level is None or len(data.layout.blocks) < 5  # A plane needs every projection.
+        return recipe._replace(output=output, plane=recipe.plane and room and projects and data.stated_trend == "auto")
+
+    def _built(self, recipe: Recipe, hyper: Hyperparameters) -> Hyperparameters | None:
+        names = ["growth"] * recipe.growth + ["importance"] * (recipe.kernel == "anova")
+        names += ["bend" if self.options.log_inputs == () else "stretch"] * recipe.warp
+        names += ["power"] * (recipe.output == "power") + ["approach"] * (recipe.departure == "any")
+        values = {name: self.declared[name].default for name in names if name not in hyper.values}
+        one = self.box.new_ones(1)
+        values |= {"power": 0 * one} if recipe.output == "log" else {}
+        values |= {"anchors": self.anchors} if recipe.output and self.anchors is not None else {}
+        values |= {"fade": one, "approach": one.expand(len(self.logged)) * 5} if recipe.departure == "detached" else {}
+        values |= {"plane": one} if recipe.plane else {}
+        hyper = hyper.updated(recipe.kernel, **values, departure=0 * one if recipe.departure else None)
+        rows = self.data.observations
+        latent = hyper.latent(rows, rows.rows, hyper.output(self.data))[0]
+        if recipe.departure == "one sign":
+            hyper = hyper.updated(departure=latent[rows.kind == 0].median()[None])
+            latent = hyper.latent(rows, rows.rows, hyper.output(self.data))[0]
+        if not math.isfinite(latent.sum()):
+            return None
+        return (
+            hyper.updated(ridge=self._steepest(latent, bool(recipe.departure)))
+            if recipe.kernel == "multiquadric"
+            else hyper
+        )
+
+    def _steepest(self, latent: Tensor, every_column: bool) -> Tensor:
+        """The direction of the least-squares slope, along which a ridge starts."""
+        rows, (lower, upper) = self.data.observations, self.box
+        X, values = rows.points[rows.kind == 0], latent[rows.kind == 0]
+        unit = torch.where(self.logged, (X / lower).log() / self.log_stretch, (X - lower) / (upper - lower))
+        slopes = (
+            torch.linalg.pinv(unit - unit.mean(0), rtol=1e-8) @ (values - values.mean()) if len(X) else 1 + 0 * lower
+        )
+        slopes[[] if every_column else self.data.boundaries.fixed_columns] = 0
+        return slopes / slopes.norm().clamp_min(1e-300)
+
+    def candidates(self, start: Hyperparameters, noisy: bool) -> list[Candidate]:
+        if "shape" not in self.options.free:
+            smooth_enough = all(wrt.count(column) <= 2 for wrt in self.data.orders for column in wrt)
+            rough = [start.updated("matern52")] * ("kernel" in self.options.free and smooth_enough)
+            return [self.candidate(hyper) for hyper in (start, *rough)]
+        recipes = filter(None, dict.fromkeys(self._possible(recipe, noisy) for recipe in RECIPES.values()))
+        return [self.candidate(hyper, recipe.warp) for recipe in recipes if (hyper := self._built(recipe, start))]

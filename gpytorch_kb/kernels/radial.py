@@ -1,0 +1,165 @@
+"""Kernels of one distance over several columns. Not being products, they serve the columns that no boundary fixes."""
+
+import math
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+import torch
+from scipy.special import chdtri
+from torch import Tensor
+
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.factors import Factor, Pin
+from gpytorch_kb.kernels.rows import Pair, as_pair, restrict, take
+from gpytorch_kb.kernels.stationary import exponent
+
+
+class Radial(Factor):
+    """A profile of e = -(|offset / lengthscale|^2 + (offset . ridge)^2) / 2. Both are `... x 1 x d`.
+
+    The ridge lets the simulator change quickly along one oblique direction.
+    """
+
+    def __init__(self, columns: Sequence[int], lengthscale: Tensor, ridge: Tensor | None = None) -> None:
+        self.columns, self.lengthscale, self.ridge = tuple(columns), lengthscale, ridge
+        self.normals = len(self.columns) + 2
+
+    @abstractmethod
+    def profile(self, order: int, e: Tensor) -> Tensor:
+        """The `order`-th derivative of the correlation in e."""
+
+    @abstractmethod
+    def mixing(self, normal: Tensor) -> Tensor:
+        """The kernel is a mixture of RBFs. This draws their inverse lengthscales."""
+
+    def require_smooth(self, wrt: Wrt) -> None:
+        if len(restrict(wrt, self.columns)) > self.max_order:
+            raise ValueError(
+                f"The derivative wrt={wrt} has order {len(wrt)}, but the {self.name} kernel gives at most order "
+                f'{self.max_order}. Use a smoother kernel: kernel="rbf" gives every order.'
+            )
+
+    def frequencies(self, normal: Tensor) -> Tensor:
+        along = 0 if self.ridge is None else normal[:, -2:-1] * take(self.ridge, self.columns)
+        return self.mixing(normal[:, -1:]) * (normal[:, :-2] / take(self.lengthscale, self.columns) + along)
+
+    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+        return _RadialPair(self, x1, x2, diag)
+
+
+class _RadialPair:
+    def __init__(self, factor: Radial, x1: Tensor, x2: Tensor, diag: bool) -> None:
+        self.factor, self.diag, self.still = factor, diag, diag and x1 is x2
+        origin = x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
+        self.u1 = self._coordinates(x1 - origin)
+        self.u2 = self.u1 if x2 is x1 else self._coordinates(x2 - origin)
+        self.e = self.u1.new_zeros(self.u1.shape[:-1]) if self.still else exponent(self.u1, self.u2, diag)
+        self._found: dict[Any, Tensor] = {}
+
+    def _coordinates(self, offset: Tensor) -> Tensor:
+        factor = self.factor
+        scaled = take(offset / factor.lengthscale, factor.columns)
+        if factor.ridge is None:
+            return scaled
+        return torch.cat([scaled, take(offset * factor.ridge, factor.columns).sum(-1, keepdim=True)], -1)
+
+    def _slope(self, column: int) -> Tensor:
+        """Minus the derivative of e in a column of the first points."""
+        if column not in self._found:
+            factor, k = self.factor, self.factor.columns.index(column)
+            ends = [u[..., k] / factor.lengthscale[..., column] for u in (self.u1, self.u2)]
+            if factor.ridge is not None:
+                ends = [
+                    end + u[..., -1] * factor.ridge[..., column]
+                    for end, u in zip(ends, (self.u1, self.u2), strict=True)
+                ]
+            self._found[column] = torch.sub(*as_pair(ends[0], ends[1], self.diag))
+        return self._found[column]
+
+    def _curvature(self, first: int, second: int) -> Tensor:
+        curvature, ridge = (first == second) / self.factor.lengthscale[..., first].square(), self.factor.ridge
+        curvature = curvature if ridge is None else curvature + ridge[..., first] * ridge[..., second]
+        return curvature if self.diag else curvature[..., None]
+
+    def _derivative(self, wrt: Wrt, order: int) -> Tensor:
+        """The derivative `wrt` of the profile's `order`-th derivative, times (-1)^len(wrt)."""
+        if (wrt, order) in self._found:
+            return self._found[wrt, order]
+        if not wrt:
+            found = (
+                _Profile.apply(self.e, self.factor, order)
+                if self.e.requires_grad
+                else self.factor.profile(order, self.e)
+            )
+        else:
+            found = self._slope(wrt[-1]) * self._derivative(wrt[:-1], order + 1)
+            for k, column in enumerate(wrt[:-1]):
+                lower = self._derivative(wrt[:k] + wrt[k + 1 : -1], order + 1)
+                found = torch.addcmul(found, self._curvature(column, wrt[-1]), lower, value=-1)
+        self._found[wrt, order] = found
+        return found
+
+    def __call__(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
+        found = self._derivative(tuple(sorted(wrt1 + wrt2)), 0)
+        return -found if len(wrt1) % 2 else found
+
+
+class _Profile(torch.autograd.Function):
+    """Autograd through a square root would be wrong at zero distance."""
+
+    @staticmethod
+    def forward(ctx: Any, e: Tensor, factor: Radial, order: int) -> Tensor:
+        ctx.save_for_backward(e)
+        ctx.next = factor, order + 1
+        return factor.profile(order, e)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return upstream * _Profile.apply(*ctx.saved_tensors, *ctx.next), None, None
+
+
+class RadialMultiquadric(Radial):
+    """1 / sqrt(1 + r^2). It is as smooth as the RBF, but expects detail at many scales."""
+
+    name, max_order = "inverse multiquadric", math.inf
+
+    def profile(self, order: int, e: Tensor) -> Tensor:
+        value = torch.rsub(e, 1, alpha=2).rsqrt_()
+        for factor in [value.square()] * order if order else ():
+            value.mul_(factor)
+        return value.mul_(math.prod(range(1, 2 * order, 2))) if order > 1 else value
+
+    def mixing(self, normal: Tensor) -> Tensor:
+        return normal.abs()
+
+
+@cache
+def _matern_terms(order: int) -> dict[int, Fraction]:
+    """The coefficient of each power of r in the profile's derivative, over exp(-r)."""
+    if not order:
+        return {0: Fraction(1), 1: Fraction(1), 2: Fraction(1, 3)}
+    terms: Any = Counter()
+    for power, coefficient in _matern_terms(order - 1).items():  # d/de is -5/r d/dr.
+        terms.update({power - 2: -5 * power * coefficient, power - 1: 5 * coefficient})
+    return {power: coefficient for power, coefficient in terms.items() if coefficient}
+
+
+class RadialMatern(Radial):
+    """(1 + r + r^2 / 3) exp(-r), with r the distance times sqrt(5)."""
+
+    name, max_order = "radial Matern 5/2", 2
+
+    def profile(self, order: int, e: Tensor) -> Tensor:
+        r, terms = (-10 * e).clamp_min_(1e-16).sqrt_(), _matern_terms(order)
+        value = torch.full_like(r, float(terms[max(terms)]))
+        for power in range(max(terms) - 1, min(terms) - 1, -1):
+            value.mul_(r).add_(float(terms.get(power, 0)))
+        return (value.mul_(r.pow(min(terms))) if min(terms) else value).mul_(r.neg_().exp_())
+
+    def mixing(self, normal: Tensor) -> Tensor:
+        chance = torch.special.log_ndtr(normal).exp().clamp(1e-300, 1 - 1e-15).cpu().numpy()
+        return torch.from_numpy(5 / chdtri(5, chance)).sqrt().to(normal)

@@ -1,0 +1,159 @@
+"""Maps between a latent process F and the simulator: f = T^-1(F), or f = T^-1(base + closeness H(F))."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.jets import Jet, Remembered, compose, product
+from gpytorch_kb.kernels.rows import Segment, row_kronecker
+from gpytorch_kb.kernels.warp import Warp, Warped
+
+
+class BoxCox:
+    """T(y) = m ((y / m)^power - 1) / power, which is m log(y / m) at a power of 0. Its slope at m is 1.
+
+    Far from the values seen it continues in straight lines, so it and its inverse are defined everywhere.
+
+    Args:
+        power: `... x 1`.
+        anchors: The smallest, typical (m) and largest of the values seen. All have one sign.
+    """
+
+    def __init__(self, power: Tensor, anchors: Tensor) -> None:
+        self.power, self.anchors = power.where(power.abs() > 1e-9, 1e-9), anchors
+        least, self.typical, most = anchors.flatten()[:3].tolist()
+        self.lowest = torch.where(power < 1, power.new_tensor(1e-30), 1 / 3) * (least / self.typical)
+        self.highest = torch.where(power < 0, power.new_tensor(3.0), 1e3) * (most / self.typical)
+
+    def per_projection(self) -> "BoxCox":
+        """For values with one more dimension after that of the points."""
+        return BoxCox(self.power[..., None], self.anchors)
+
+    def _derivatives(
+        self, value: Tensor, log: Tensor, curved: Tensor, first: Any, step: Any
+    ) -> Callable[[int], Tensor]:
+        """For a function whose slope is (y / m)^first. Each further derivative adds `step` to that power."""
+
+        def derivative(order: int) -> Tensor:
+            if order < 2:
+                return (first * log).exp() if order else value
+            factor = math.prod((first + k * step) / self.typical for k in range(order - 1))
+            return curved * factor * ((first + (order - 1) * step) * log).exp()
+
+        return derivative
+
+    def forward(self, y: Tensor) -> Callable[[int], Tensor]:
+        """T's derivatives at `y`, by their order."""
+        ratio = y / self.typical
+        log = (curved := ratio.clamp(self.lowest, self.highest)).log()
+        value = (self.power * log).expm1() / self.power + ((self.power - 1) * log).exp() * (ratio - curved)
+        return self._derivatives(self.typical * value, log, ratio == curved, self.power - 1, -1)
+
+    def inverse(self, z: Tensor) -> Callable[[int], Tensor]:
+        ratio, ends = (
+            z / self.typical,
+            ((self.power * end.log()).expm1() / self.power for end in (self.lowest, self.highest)),
+        )
+        curved = ratio.clamp(*ends)
+        log = (self.power * curved).clamp_min(-1 + 1e-15).log1p() / self.power
+        value = log.exp() + ((1 - self.power) * log).exp() * (ratio - curved)
+        return self._derivatives(self.typical * value, log, ratio == curved, 1 - self.power, -self.power)
+
+
+class Departure(NamedTuple):
+    """The simulator as what it is on some faces, plus a departure from that which vanishes on each of them."""
+
+    boundaries: BoundarySet
+    columns: list[int]
+    closeness: Warp
+    """Its warped positions, one for each face's column, run from 0 on the face to 1 at the far side of the box."""
+    fade: Tensor
+    """`... x 1 x 1`: the share of the faces' values that is gone by the far side."""
+    size: Tensor
+    """`... x 1`. H(F) is `size * exp(F / size)`, a departure of one sign, or F itself where this is zero."""
+
+    def parts(self, x: Tensor, known: Jet) -> tuple[Jet, Jet]:
+        """The base and the closeness, from the jet of the known values at the projections."""
+        warped, faces = Warped(self.closeness, x[..., self.columns]), range(len(self.columns))
+
+        def each(wrt: Wrt) -> Tensor:
+            """The `... x n x faces` derivatives of each face's closeness, in its own column only."""
+            orders = [wrt.count(column) for column in self.columns]
+            return torch.stack([warped.derivative(k, orders[k]) for k in faces], -1) if any(orders) else warped.bent
+
+        def weights(wrt: Wrt) -> Tensor:
+            """Of the projections, by inclusion and exclusion."""
+            kept, faded = x.new_tensor([column not in wrt for column in self.columns]), self.fade * each(wrt)
+            pairs = torch.stack([kept.expand_as(faded), faded - kept], -1)
+            return -row_kronecker(pairs.unbind(-2)) * set(self.columns).issuperset(wrt)
+
+        base = product(Remembered(weights), known)
+        return lambda wrt: base(wrt).sum(-1), Remembered(
+            lambda wrt: each(wrt).prod(-1) * set(self.columns).issuperset(wrt)
+        )
+
+    def link(self, latent: Tensor) -> Callable[[int], Tensor]:
+        """H's derivatives at F, by their order."""
+        signed, size = self.size != 0, self.size.where(self.size != 0, 1.0)
+        grown = (latent / size).clamp_max(50).exp()
+        return lambda order: torch.where(
+            signed, grown * size ** (1 - order), latent if not order else float(order == 1)
+        )
+
+
+class OutputMap(NamedTuple):
+    transform: BoxCox | None
+    departure: Departure | None
+
+    def _parts(self, segment: Segment) -> tuple[Jet, Jet]:
+        assert self.departure is not None
+        return self.departure.parts(segment.points, at_projections(segment, self.departure.boundaries, self.transform))
+
+    def raw(self, segment: Segment, latent: Jet) -> tuple[Jet, Jet]:
+        """The jets of f and of its slope in F, at a segment's points."""
+        value, slopes = latent, []
+        if self.departure is not None:
+            (base, closeness), link = self._parts(segment), self.departure.link(latent(()))
+            away = product(closeness, compose(link, latent))
+            value, slopes = Remembered(lambda wrt: base(wrt) + away(wrt)), [closeness, compose(link, latent, 1)]
+        if self.transform is not None:
+            inverse = self.transform.inverse(value(()))
+            value, slopes = compose(inverse, value), [*slopes, compose(inverse, value, 1)]
+        return value, reduce(product, slopes)
+
+    def latent(self, segment: Segment, observed: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """F, or its slope, and its change per unit `observed`. `values` are the simulator's at the same points."""
+        latent, gain = values, torch.ones_like(values)
+        if self.transform is not None:
+            latent, gain = map(self.transform.forward(values), (0, 1))
+        if self.departure is not None:
+            (base, closeness), size = self._parts(segment), self.departure.size
+            latent, gain, signed = (latent - base(())) / closeness(()), gain / closeness(()), size != 0
+            ratio = (latent / size.where(signed, 1.0)).where(signed, 1.0)
+            latent, gain = torch.where(signed, size * ratio.log(), latent), gain / ratio
+        if not segment.wrt:
+            return latent, gain
+        still = self.raw(segment, lambda wrt: 0 * latent if wrt else latent)[0]  # f's slope is affine in F's.
+        return gain * (observed - still(segment.wrt)), gain
+
+
+def at_projections(segment: Segment, boundaries: BoundarySet, transform: BoxCox | None) -> Jet:
+    """The jet of the transformed boundaries' values at a segment's projections, as functions of its points."""
+    known = segment.known or boundaries.jet(segment.points)
+
+    def along(wrt: Wrt) -> Tensor:
+        return known(wrt) * boundaries.free_in(wrt) if wrt else known(wrt)
+
+    if transform is None:
+        return along
+    transform = transform.per_projection()
+    on_boundary = boundaries.limits.new_ones(len(boundaries.layout.projections), dtype=torch.bool)
+    on_boundary[0] = False
+    derivatives = transform.forward(known(()).where(on_boundary, transform.typical))  # T is zero there, as it must be.
+    return compose(derivatives, along)

@@ -1,0 +1,105 @@
+"""What a fit chose, in a few plain lines."""
+
+import torch
+
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
+from gpytorch_kb.fitting.pool import Pool
+from gpytorch_kb.inputs import column_label
+from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.state.current import ModelState
+
+_KERNELS = {
+    "rbf": "RBF",
+    "anova": "nearly additive",
+    "multiquadric": "inverse multiquadric",
+    "radial_matern52": "Matern",
+}
+
+
+def _count(number: int, one: str, several: str = "") -> str:
+    return f"{number:,} {one if number == 1 else several or one + 's'}"
+
+
+def _member(hyper: Hyperparameters, logged: torch.Tensor) -> str:
+    values, kernel = hyper.values, hyper.kernel
+    parts = [f"{_KERNELS.get(kernel, kernel)} kernel" if isinstance(kernel, str) else "your kernel"]
+    if any(name in values and (values[name] * ~logged).any() for name in ("stretch", "bend", "growth")):
+        parts.append("warped inputs")
+    if "plane" in values:
+        parts.append("linear trend")
+    if "power" in values:
+        power = values["power"].item()
+        parts.append("log output" if abs(power) < 0.05 else f"output to the power {power:.2f}")
+    if "departure" in values:
+        parts.append(f"{'log of the ' * bool(values['departure'].any())}departure from the boundary")
+    return ", ".join(parts)
+
+
+def _shares(state: ModelState, points: torch.Tensor) -> torch.Tensor:
+    """Each input's total Sobol index under the mean, by Jansen's estimator."""
+    process, others = state.process(), points.roll(1, 0)
+    base, changes = process.at([Segment(points)]).mean, []
+    for column in torch.eye(points.shape[1], dtype=torch.bool, device=points.device):
+        changes.append((process.at([Segment(torch.where(column, others, points))]).mean - base).square().mean())
+    return torch.stack(changes) / sum(changes).clamp_min(1e-300)  # type: ignore[attr-defined]
+
+
+def _narrowing(state: ModelState, points: torch.Tensor) -> float:
+    """How many times wider the intervals of the first plain GP are with no boundaries."""
+    hyper = next((hyper for hyper in state.stored.read() if "departure" not in hyper.values), None)
+    found = []
+    for data in (state.data.without_boundaries(), state.data):
+        if hyper is None or (latent := hyper.posterior(data, data.observations)) is None:
+            return 1.0
+        found.append(hyper.process(data, latent).at([Segment(points)], mean=False).variance.sqrt().mean())
+    return (found[0] / found[1]).item()
+
+
+@torch.no_grad()
+def summary(state: ModelState) -> str:
+    data, stored, dim = state.data, state.stored, state.data.boundaries.dim
+    slopes = int((data.observations.kind > 0).sum())
+    known = [_count(len(data.runs.X), "run"), *[_count(slopes, "derivative")] * bool(slopes)]
+    known.append(_count(len(data.layout.given), "boundary", "boundaries"))
+    title = f"KnownBoundaryGP: {', '.join(known)}, {_count(dim, 'input')}"
+    if state.fantasies or stored.fingerprint() == stored.unestimated:
+        return f"{title} ({'with fantasies' if state.fantasies else 'not fitted'})"
+    pool, members = Pool(data, stored.options, declarations(data.scales)), state.members()
+    lines = [
+        ("GPs" * (not k), f"{m.hyper.weight:4.0%}  {_member(m.hyper, pool.logged)}") for k, m in enumerate(members)
+    ]
+    if pool.logged.any():
+        lines.append(
+            ("log inputs", ", ".join(column_label(c, data.names) for c in pool.logged.nonzero()[:, 0].tolist()))
+        )
+    noise = "none: the runs are interpolated"
+    if (variance := state.new_noise().item()) > 0:
+        source = (
+            "stated"
+            if data.new_variance > 0
+            else "noticed in the runs"
+            if "noise" in stored.options.doubted
+            else "inferred"
+        )
+        noise = f"standard deviation {variance**0.5:.3g}, {source}"
+    lines.append(("noise", noise))
+    if relative := (state.inferred("gradient_noise").sqrt() / data.scales.spread).item():
+        lines.append(("", f"in the gradients, {relative:.2g} of the output's spread per width of the bounds"))
+    shares, order = _shares(state, pool.probes[0].points).sort(descending=True)
+    listed = [
+        f"{column_label(c, data.names)} {s:.0%}"
+        for c, s in zip(order.tolist(), shares.tolist(), strict=True)
+        if s >= 0.005
+    ]
+    if listed:
+        lines.append(
+            (
+                "inputs",
+                ", ".join(listed[:8]) + (f"; {dim - len(listed[:8])} more matter less" * (dim > len(listed[:8]))),
+            )
+        )
+    if data.layout.given:
+        lines.append(
+            ("boundaries", f"make the intervals about {_narrowing(state, pool.probes[0].points):.1f} times narrower")
+        )
+    return "\n".join([title, *(f"  {label:<12}{text}" for label, text in lines)])
