@@ -83,9 +83,9 @@ def test_points_on_a_boundary_give_no_nan(known_only):
 @pytest.mark.parametrize(("factor", "verdict"), [(1e-2, "Overconfident"), (1, "Consistent"), (1e2, "Cautious")])
 def test_the_verdict(factor, verdict):
     many = points(60, 2, 2)
-    prior = KnownBoundaryGP(None, None, **{**FIXED, "lengthscale": 0.08}).predict(many, full_cov=True)
+    prior = KnownBoundaryGP(None, None, **{**FIXED, "lengthscale": 0.2}).predict(many, full_cov=True)
     draw = torch.distributions.MultivariateNormal(prior.mean, prior.covariance).sample()
-    model = KnownBoundaryGP(many[:20], draw[:20], lengthscale=0.08, outputscale=1.5 * factor)
+    model = KnownBoundaryGP(many[:20], draw[:20], lengthscale=0.2, outputscale=1.5 * factor)
     assert str(validate(model, many[20:], draw[20:])).splitlines()[-1].startswith(verdict)
 
 

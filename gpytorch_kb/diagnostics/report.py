@@ -109,8 +109,8 @@ class Report:
         # Errors at nearby points are correlated, so a shortfall must be large as well as significant.
         if self.coverage < 0.88 and stats.binom.cdf(round(self.coverage * count), count, 0.95) < 0.02:
             return "Overconfident: too many outputs miss their intervals. Add runs where the errors are largest."
-        if count >= 8 and self.rmse > 0.95 * self.observed.std(correction=0) > self._round_off**0.5:
-            return "Uninformative: the emulator does no better than the outputs' mean. Check for bad runs, or add more."
+        if count >= 8 and self.rmse > 0.7 * self.observed.std(correction=0) > self._round_off**0.5:
+            return "Uninformative: the emulator explains under half of the variance. Check for bad runs, or add more."
         if len(z) < 8:
             return "Too few uncertain points to judge the intervals."
         if z.square().mean() < 0.3**2:

@@ -36,6 +36,18 @@ def conditioned(search: Search, hyper: Hyperparameters) -> Posterior:
     return condition(prior, rows.rows, values, hyper.noise(data, rows) * gains**2)
 
 
+def _left_out_error(search: Search, hyper: Hyperparameters, latent: Posterior) -> Tensor:
+    """The mean squared error of the runs' values, each predicted from the other rows, through the output's map."""
+    rows, (weights, precision) = search.likelihood.observations, latent.precision()
+    if not (count := int((rows.kind == 0).sum())):
+        return weights.new_ones(weights.shape[:-2])
+    predicted = (latent.layers[0].values - weights[..., 0] / precision.diagonal(dim1=-2, dim2=-1))[..., :count]
+    if not hyper.is_plain:
+        predicted = hyper.output(search.likelihood.data).raw(rows.rows[0], lambda wrt: predicted)[0](())
+    floor = (RESOLUTION * search.likelihood.data.scales.spread) ** 2
+    return (predicted - rows.values[:count]).square().nanmean(-1) + floor
+
+
 def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> list[Candidate]:
     """The candidates with their variances estimated and calibrated, and with their risks."""
     data, done = search.likelihood.data, list(candidates)
@@ -50,14 +62,17 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
         ratios = squares / (counts - 2).clamp_min(1) + (RESOLUTION * data.scales.spread) ** 2 / hyper.variance
         ratios = ratios if search.profile else torch.ones_like(ratios)
         found = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)
-        for number, ratio, count in zip(numbers, ratios.reshape(-1), counts.reshape(-1).tolist(), strict=True):
+        checks = _left_out_error(search, hyper, latent).nan_to_num(math.inf).reshape(-1).tolist()
+        each = zip(numbers, ratios.reshape(-1), counts.reshape(-1).tolist(), checks, strict=True)
+        for number, ratio, count, check in each:
             own = candidates[number].hyper
             scaled = {
                 name: ratio * own.values[name]
                 for name in own.values.keys() & {"outputscale", "noise", "gradient_noise"}
             }
             calibration = Calibration(optimism(candidates[number].unknowns, count), search.profile)
-            done[number] = candidates[number]._replace(hyper=replace(own.updated(**scaled), calibration=calibration))
+            own = replace(own.updated(**scaled), calibration=calibration)
+            done[number] = candidates[number]._replace(hyper=own, left_out=check * calibration.variance_factor)
         return found.reshape(-1) * found.new_tensor(
             [done[number].hyper.calibration.variance_factor for number in numbers]
         )
@@ -68,9 +83,9 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
 
 
 def weighted(candidates: Sequence[Candidate], most: int = MOST_MEMBERS) -> list[Candidate]:
-    """The few that deserve real weight, best first. It falls as the square of the risk, since their errors overlap."""
-    best = sorted(candidates, key=lambda candidate: candidate.risk)[:most]
-    weights = [1.0, *((best[0].risk / candidate.risk) ** 2 for candidate in best[1:])]
+    """The few that deserve real weight, best first. It falls as the square of the score, since their errors overlap."""
+    best = sorted(candidates, key=lambda candidate: candidate.score)[:most]
+    weights = [1.0, *((best[0].score / candidate.score) ** 2 for candidate in best[1:])]
     weights = [weight for weight in weights if weight > LEAST_WEIGHT * sum(weights)] or [1.0]
     return [c._replace(hyper=replace(c.hyper, weight=w / sum(weights))) for c, w in zip(best, weights, strict=False)]
 

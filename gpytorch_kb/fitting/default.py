@@ -74,9 +74,9 @@ class _Fit:
         noisy = twins(self.pool, candidates[0]) if doubt and self.doubts(candidates[0]) else []
 
         def promising(found: list[Candidate]) -> list[int]:
-            risks = [candidate.risk for candidate in assessed(search, found[:count], probes)]
+            scores = [candidate.score for candidate in assessed(search, found[:count], probes)]
             hopeful = [k for k in range(count, len(found)) if found[k].loss < found[0].loss + 1]
-            return [*np.argsort(risks)[:MOST_MEMBERS].tolist(), *hopeful, *[0] * bool(hopeful)]
+            return [*np.argsort(scores)[:MOST_MEMBERS].tolist(), *hopeful, *[0] * bool(hopeful)]
 
         review = (REVIEW, promising) if count > MOST_MEMBERS else None
         found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
@@ -119,7 +119,7 @@ class _Fit:
             search, few = self.search(rows), len(rows) < 1000
             members = [self.prepared(search, member) for member in members]
             members = self.kept(self.contest(search, members, few, 20 if few else 8, 0.2), len(rows))
-        return self.finished(members, [candidate.hyper for candidate in sorted(found, key=lambda c: c.risk)])
+        return self.finished(members, [candidate.hyper for candidate in sorted(found, key=lambda c: c.score)])
 
     def warm(self, present: Sequence[Hyperparameters]) -> list[Hyperparameters]:
         search = self.search(self.data.fitted_observations)
@@ -144,7 +144,9 @@ class _Fit:
             hyper = hyper.updated(outputscale=self.declared["outputscale"].unit.clamp_min(sampled))
         # Off a boundary the simulator may vary more than on it, and two or three runs may be alike by chance.
         factor = 4.0 if data.samples.informative else 36.0
-        return [replace(hyper, calibration=Calibration(factor if len(data.observations) and "outputscale" in free else 1.0))]
+        return [
+            replace(hyper, calibration=Calibration(factor if len(data.observations) and "outputscale" in free else 1.0))
+        ]
 
     def without_variation(self) -> list[Hyperparameters]:
         """Nothing shows how much the simulator may vary elsewhere, so the intervals are in effect unbounded."""

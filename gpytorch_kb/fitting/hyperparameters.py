@@ -16,10 +16,11 @@ from torch import Tensor
 from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.kernels.families import KERNELS
+from gpytorch_kb.kernels.families import KERNELS, STATIONARY
 from gpytorch_kb.kernels.product import Slack
 from gpytorch_kb.kernels.rows import Rows, join
 from gpytorch_kb.kernels.warp import Warp
+from gpytorch_kb.processes.gaussian import FIT_NUGGET, LEAST_NUGGET
 from gpytorch_kb.processes.mapped import Mapped
 from gpytorch_kb.processes.outputs import BoxCox, Departure, OutputMap
 from gpytorch_kb.processes.posterior import Posterior
@@ -213,7 +214,9 @@ class Hyperparameters:
         output = self.output(data)
         if onto is None:
             precision = data.level_is_unknown / (UNBOUNDED * self.variance.item())
-            onto = Posterior(self.prior(data, self.variance, output), trend_precision=precision)
+            # The variance of a GP in an average may have grown until the fit's nugget absorbs the rounding of the runs.
+            nugget = LEAST_NUGGET if self.kernel in STATIONARY or not isinstance(self.kernel, str) else FIT_NUGGET
+            onto = Posterior(self.prior(data, self.variance, output), nugget=nugget, trend_precision=precision)
         if not len(observations):
             return onto
         values, gains = self.latent(observations, observations.rows, output)

@@ -14,6 +14,8 @@ from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
 from gpytorch_kb.fitting.objective import Likelihood, boundary_evidence, log_prior
 from gpytorch_kb.optimize import minimize
 
+CHECKED_SHARE = 1 / 3
+
 
 class Candidate(NamedTuple):
     hyper: Hyperparameters
@@ -22,6 +24,12 @@ class Candidate(NamedTuple):
     loss: float = math.inf
     risk: float = math.inf
     """Its mean calibrated variance over the box: its own estimate of its squared error."""
+    left_out: float = math.inf
+    """Another estimate, by leaving out each run. It is noisier, but does not take the GP's word for it."""
+
+    @property
+    def score(self) -> float:
+        return self.risk ** (1 - CHECKED_SHARE) * min(self.left_out, 1e300) ** CHECKED_SHARE
 
     @property
     def unknowns(self) -> int:

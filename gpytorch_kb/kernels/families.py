@@ -40,3 +40,6 @@ KERNELS: dict[str, Callable[[Values, Collection[int]], list[Factor]]] = {
     "radial_matern52": partial(_radial, RadialMatern, partial(Matern, nu=2.5)),
 }
 """Each gives its factors, from `... x 1 x d` hyperparameters and the columns that boundaries fix."""
+
+STATIONARY = ("rbf", "matern52", "matern32")
+"""Those that users choose, and the papers use."""

@@ -162,15 +162,20 @@ class Posterior(Process):
         corrected = replace(self, layers=tuple(layers))
         return lambda rows: corrected.updated(self.prior.at(rows, mean=False)._replace(mean=draw(rows))).mean
 
+    def precision(self) -> tuple[Tensor, Tensor]:
+        """The `... x N x 1` weights of the rows in the mean, and their `... x N x N` precision, with the trend unknown."""
+        (layer,), trend = self.merged().layers, self.trend
+        residual = layer.residual[..., None] - layer.basis @ trend.coefficients[..., None]
+        weights, basis = (torch.linalg.solve_triangular(layer.root.mT, b, upper=True) for b in (residual, layer.basis))
+        return weights, torch.cholesky_inverse(layer.root) - basis @ trend.covariance @ basis.mT
+
     def left_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's value less its prediction from the other groups' rows, and the variance of that, noise included.
 
         `groups` has a whole number for each row. A row that alone identifies the trend gets NaN.
         """
-        (layer,), trend = self.merged().layers, self.trend
-        whitened = torch.cat([(layer.residual - layer.basis @ trend.coefficients)[:, None], layer.basis], 1)
-        weights, basis = torch.linalg.solve_triangular(layer.root.T, whitened, upper=True).split([1, len(trend[1])], 1)
-        precision = torch.cholesky_inverse(layer.root).addmm_(basis @ trend.covariance, basis.T, alpha=-1)
+        merged = self.merged()
+        (layer,), (weights, precision) = merged.layers, merged.precision()
         identifies = precision.diagonal() * torch.linalg.vector_norm(layer.root, dim=1).square() < 1e-9
         errors, variances, order = torch.empty_like(layer.noise), torch.empty_like(layer.noise), groups.argsort()
         sizes = groups.bincount()[groups[order]]

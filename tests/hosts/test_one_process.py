@@ -85,7 +85,9 @@ def test_the_modules_of_a_transformed_gp_give_its_posterior():
 
 def test_the_modules_of_a_noisy_model_with_gradients():
     wave, inputs, new = Wave(2), points(6, 2), points(5, 2, 1)
-    model = KnownBoundaryGP(inputs, wave(inputs), [wave.boundary({0: 0.0})], train_dY=wave.gradient(inputs), **ONE_GP).fit()
+    model = KnownBoundaryGP(
+        inputs, wave(inputs), [wave.boundary({0: 0.0})], train_dY=wave.gradient(inputs), **ONE_GP
+    ).fit()
     rows, targets = (torch.cat([f(inputs, wrt) for wrt in ((), (0,), (1,))]) for f in (derivative_rows, wave))
     own = PlainGP(rows, targets, DerivativeMean(model.mean_module), DerivativeKernel(model.covar_module), 1e-14).eval()
     close(own(derivative_rows(new, (1,))).mean, model.predict(new, (1,)).mean, 1e-4)
@@ -120,14 +122,19 @@ def test_a_single_task_gp_gets_the_fit_and_its_calibration():
 
 def _warped(base, bounds):
     kernel = WarpedKernel(base, bounds).double()
-    return kernel.initialize(**{name: torch.tensor([WARP[name]], dtype=torch.float64) for name in ("stretch", "growth")})
+    return kernel.initialize(
+        **{name: torch.tensor([WARP[name]], dtype=torch.float64) for name in ("stretch", "growth")}
+    )
 
 
 @pytest.mark.parametrize(
     "base", [RBFKernel(ard_num_dims=2), PeriodicKernel(active_dims=[0]) * RQKernel(active_dims=[1])]
 )
 def test_the_warped_kernel_is_its_formula(base):
-    bounds, (bend, growth) = RAW_BOUNDS / 10, (torch.tensor(WARP[n], dtype=torch.float64) for n in ("stretch", "growth"))
+    bounds, (bend, growth) = (
+        RAW_BOUNDS / 10,
+        (torch.tensor(WARP[n], dtype=torch.float64) for n in ("stretch", "growth")),
+    )
     u = points(6, 2)
     t = (bend.expm1() * u).log1p() / bend
     amplitude, width = ((t - 0.5) @ growth).exp(), bounds[1] - bounds[0]

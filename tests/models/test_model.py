@@ -16,6 +16,7 @@ from helpers import (
     Recorder,
     adam,
     close,
+    error,
     on_raw_boundaries,
     points,
     raw_simulator,
@@ -69,7 +70,7 @@ def test_predictions_are_plain(model):
 
 
 def test_a_prediction_at_one_point_takes_few_python_calls():
-    single, calls = KnownBoundaryGP(X, Y, RAW_BOUNDARIES[:1], average=False, log_output=False).fit(), []
+    single, calls = KnownBoundaryGP(X, Y, RAW_BOUNDARIES[:1], kernel="rbf").fit(), []
     single.predict(NEW[:1])
     sys.setprofile(lambda frame, event, _: calls.append(event == "call" and "gpytorch_kb/" in frame.f_code.co_filename))
     try:
@@ -138,7 +139,10 @@ def test_the_closed_form_gradient_against_finite_differences(kernel, trend):
     model = KnownBoundaryGP(
         inputs, wave(inputs), boundaries, train_dY=wave.gradient(inputs), train_Yvar="infer", trend=trend
     )
-    start, likelihood = model.hyper.read()[0].updated(kernel), Likelihood(model.state.data.observations, model.state.data)
+    start, likelihood = (
+        model.hyper.read()[0].updated(kernel),
+        Likelihood(model.state.data.observations, model.state.data),
+    )
     values = {
         "lengthscale": [0.35, 0.25],
         "outputscale": [1.5],

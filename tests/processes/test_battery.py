@@ -33,7 +33,11 @@ FACE = [KnownBoundary({0: 0.0}, f)]
 MANY = [*FACE, KnownBoundary({0: 1.0}, f), KnownBoundary({1: 0.0, 2: 0.5}, f), KnownBoundary({1: 1.0}, f)]
 SLOPED = [*FACE, KnownBoundary({1: 1.0}, lambda x: f(x, (1,)), wrt=(1,))]
 WARP = Warp(BOX[0], BOX[1], tensor(0.6, -0.4, 0.2), tensor(0.3, 0.0, -0.5))
-SHAPES = {"lengthscale": tensor([0.5, 0.7, 0.6]), "ridge": tensor([0.8, -1.2, 0.5]), "importance": tensor([1.0, -0.5, 0.2])}
+SHAPES = {
+    "lengthscale": tensor([0.5, 0.7, 0.6]),
+    "ridge": tensor([0.8, -1.2, 0.5]),
+    "importance": tensor([1.0, -0.5, 0.2]),
+}
 CORNER = [*FACE, KnownBoundary({1: 1.0}, f)]
 
 
@@ -45,7 +49,9 @@ def model(boundaries, gradients=False, **given):
 
 def prior(kernel="rbf", boundaries=(), warp=None, slack=None, degree=-1):
     product = Prior(
-        [*KERNELS[kernel](SHAPES, {c for b in boundaries for c in b.fixed})], tensor(1.5)[0], Trend(tensor(2.0)[0], degree, BOX)
+        [*KERNELS[kernel](SHAPES, {c for b in boundaries for c in b.fixed})],
+        tensor(1.5)[0],
+        Trend(tensor(2.0)[0], degree, BOX),
     )
     return product.warped(warp).on_boundaries(BoundarySet(Layout(boundaries), BOX), slack)
 
