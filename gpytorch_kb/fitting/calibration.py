@@ -91,7 +91,7 @@ def weighted(candidates: Sequence[Candidate], most: int = MOST_MEMBERS) -> list[
 
 
 def humbled(members: Sequence[Candidate], scales: Scales, rows: float) -> list[Hyperparameters]:
-    """A handful of rows cannot support a claim of an error below the spread over their number, however well they fit."""
+    """However well a handful of rows fit, they cannot support an error below the spread over their number."""
     risk = sum(member.hyper.weight * member.risk for member in members)
     least = (scales.spread / rows) ** 2 * math.exp(min(0, len(scales.width) + 4 - rows) / 2)
     factor = max(1.0, min(least / risk, 1e12))

@@ -66,7 +66,7 @@ class Likelihood:
         columns, round_off = join([(latent - mean)[..., None], basis], -1), prior.kernel.round_off(rows)
         squares, determinant, count = density_terms(tiles, noise, columns, round_off, flat=not vague)
         if not hyper.is_plain:  # Over the count, not the rows, or a map could gain by shrinking everything.
-            determinant = determinant - 2 * count * gains.abs().log().mean(-1)
+            determinant = determinant - 2 * count * torch.as_tensor(gains).abs().log().mean(-1)
         return squares, determinant, count, variance
 
     def log_density(self, hyper: Hyperparameters, *args: Any, **options: Any) -> Tensor:

@@ -81,7 +81,8 @@ class Pool:
     def probes(self) -> Rows:
         """Points that fill the box as the runs do."""
         unit = SobolEngine(self.box.shape[1], scramble=True, seed=0).draw(PROBES, dtype=torch.float64).to(self.box)
-        points = torch.where(self.logged, torch.lerp(*self.box.log(), unit).exp(), torch.lerp(*self.box, unit))
+        lower, upper = self.box
+        points = torch.where(self.logged, lower * (upper / lower) ** unit, lower.lerp(upper, unit))
         return with_known([Segment(points)], self.data.boundaries)
 
     @cached_property

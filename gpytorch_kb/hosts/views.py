@@ -58,7 +58,8 @@ class LearntKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         hyper = self.hyperparameters()
         process = InModelUnits(replace(hyper.prior(self.data, hyper.variance), boundaries=None), None)
-        return process.covariance(*(process.locate([Segment(x)]) for x in (x1, x2)), diag=diag).to(x1.dtype)
+        first, second = (process.locate([Segment(x)]) for x in (x1, x2))
+        return process.covariance(first, second, diag).to(x1.dtype)
 
 
 class FittedKernel(BoundaryAdjustedKernel):

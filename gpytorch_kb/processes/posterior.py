@@ -163,7 +163,7 @@ class Posterior(Process):
         return lambda rows: corrected.updated(self.prior.at(rows, mean=False)._replace(mean=draw(rows))).mean
 
     def precision(self) -> tuple[Tensor, Tensor]:
-        """The `... x N x 1` weights of the rows in the mean, and their `... x N x N` precision, with the trend unknown."""
+        """The rows' `... x N x 1` weights in the mean, and their `... x N x N` precision, with the trend unknown."""
         (layer,), trend = self.merged().layers, self.trend
         residual = layer.residual[..., None] - layer.basis @ trend.coefficients[..., None]
         weights, basis = (torch.linalg.solve_triangular(layer.root.mT, b, upper=True) for b in (residual, layer.basis))

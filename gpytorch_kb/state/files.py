@@ -102,7 +102,8 @@ def load(
     )
     layout = Layout(given, bool(kernel and kernel.separate))
     trend = _recognise_trend(trend, content["trend"], scales.bounds)
-    options = FitOptions(**{name: frozenset(v) if isinstance(v, list) else v for name, v in content["options"].items()})
+    options = FitOptions(**content["options"])
+    options = options._replace(free=frozenset(options.free), doubted=frozenset(options.doubted))
     stored = StoredHyperparameters([Hyperparameters(kernel or "rbf", {}, scales.box)], options, scales)
     stored.load_state_dict(content["hyperparameters"])
     if kernel:

@@ -50,7 +50,8 @@ class StoredHyperparameters(nn.Module):
 
     @torch.no_grad()
     def assign(self, members: Sequence[Hyperparameters], fitted: bool = True) -> None:
-        tensors, kept = {}, fitted and "calibration" not in self.options.free
+        tensors: dict[str, Tensor] = {}
+        kept = fitted and "calibration" not in self.options.free
         for k, hyper in enumerate(members):
             kernel = list(KERNELS).index(hyper.kernel) if isinstance(hyper.kernel, str) else -1
             calibration = self.read()[0].calibration if kept else hyper.calibration

@@ -41,7 +41,7 @@ def _shares(state: ModelState, points: torch.Tensor) -> torch.Tensor:
     base, changes = process.at([Segment(points)]).mean, []
     for column in torch.eye(points.shape[1], dtype=torch.bool, device=points.device):
         changes.append((process.at([Segment(torch.where(column, others, points))]).mean - base).square().mean())
-    return torch.stack(changes) / sum(changes).clamp_min(1e-300)  # type: ignore[attr-defined]
+    return torch.nn.functional.normalize(torch.stack(changes), 1, 0, 1e-300)
 
 
 def _narrowing(state: ModelState, points: torch.Tensor) -> float:

@@ -10,9 +10,9 @@ from oracle import Wave
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.kernels.families import KERNELS
 from gpytorch_kb.kernels.product import Slack
 from gpytorch_kb.kernels.rows import Segment, with_gradients
-from gpytorch_kb.kernels.families import KERNELS
 from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.processes.posterior import condition
 from gpytorch_kb.processes.prior import Prior
