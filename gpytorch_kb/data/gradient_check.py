@@ -31,10 +31,22 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
     steps, changes = X[second] - X[first], Y[second] - Y[first]
     slopes = torch.stack([gradients[first], gradients[second]]).nanmean(0)
     slopes = slopes.where(~slopes.isnan(), gradients.nanmean(0).nan_to_num(0.0))
-    columns = observed.any(0).nonzero()[:, 0].tolist()
-    unobserved = [column for column in range(X.shape[1]) if column not in columns]
-    if len(X) < len(unobserved) + 5 or not changes.any():
-        return
+    # Where the slope changes much along a step, the mean of its ends says little. A finding must survive that.
+    bends = (steps * (gradients[second] - gradients[first])).abs().nansum(1)
+    trust = 1 / (1 + bends / (3 * bends.median() + changes.abs().median()).clamp_min(1e-300))
+    problem = slopes, observed.any(0).nonzero()[:, 0].tolist(), len(X), names
+    if (finding := _finding(steps, changes, *problem)) and _finding(steps * trust[:, None], changes * trust, *problem):
+        warnings.warn(
+            f"The gradients contradict the values: {finding}. Check the signs, order and units of the gradients.",
+            stacklevel=3,
+        )
+
+
+def _finding(steps: Tensor, changes: Tensor, slopes: Tensor, columns: list[int], count: int, names: Names) -> str:
+    """The repair, if there is one, for these steps between `count` runs, with slopes observed in the `columns`."""
+    unobserved = [column for column in range(steps.shape[1]) if column not in columns]
+    if count < len(unobserved) + 5 or not changes.any():
+        return ""
     nuisance = torch.linalg.qr(steps[:, unobserved]).Q  # Columns with no partials get a constant slope.
 
     def unexplained(terms: Tensor) -> Tensor:
@@ -43,10 +55,10 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
     parts, changes = unexplained(steps * slopes)[:, columns], unexplained(changes)
     misfit = changes - parts.sum(1)
     # With few runs, a repair can fit by chance, so it must remove more.
-    enough = min(misfit.square().sum() / max(4, 2000 ** (3 / len(X))), changes.square().sum() / 3)
+    enough = min(misfit.square().sum() / max(4, 2000 ** (3 / count)), changes.square().sum() / 3)
     enough = max(enough, misfit.square().sum() / 1e4)  # No roughness explains a misfit this gross.
     if misfit.square().sum() < 0.02 * changes.square().sum():
-        return
+        return ""
 
     repairs = []  # The misfit that each leaves, and what it found.
     for (i, a), (j, b) in itertools.combinations(enumerate(columns), 2):
@@ -54,12 +66,12 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
         left = (misfit + parts[:, i] + parts[:, j] - swapped).square().sum()
         repairs.append((left, f"columns {_name(a, names)} and {_name(b, names)} seem to be swapped"))
     sizes = parts.norm(dim=0).clamp_min(1e-300)
-    every = [list(range(len(columns)))] if len(X) > len(columns) + len(unobserved) + 3 else []
+    every = [list(range(len(columns)))] if count > len(columns) + len(unobserved) + 3 else []
     for chosen in [[k] for k in range(len(columns))] + every:
         inverse = torch.linalg.pinv(parts[:, chosen] / sizes[chosen]) / sizes[chosen, None]
         excess = inverse @ misfit
         left = (misfit - parts[:, chosen] @ excess).square().sum()
-        error = inverse.norm(dim=1) * (left / (len(X) - len(chosen))).sqrt()
+        error = inverse.norm(dim=1) * (left / (count - len(chosen))).sqrt()
         findings = [
             f"column {_name(columns[k], names)} "
             + ("seems to have the wrong sign" if -2 < factor < -0.5 else f"would need a factor of about {factor:.2g}")
@@ -70,11 +82,7 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
         if findings:
             repairs.append((left * (1 + (len(chosen) > 1)), ", and ".join(findings)))
     left, finding = min(repairs, key=lambda repair: repair[0].item(), default=(enough, ""))
-    if left < enough:
-        warnings.warn(
-            f"The gradients contradict the values: {finding}. Check the signs, order and units of the gradients.",
-            stacklevel=3,
-        )
+    return finding if left < enough else ""
 
 
 def _name(column: int, names: Names) -> str:

@@ -18,6 +18,7 @@ from gpytorch_kb.fitting.objective import Likelihood
 from gpytorch_kb.fitting.pool import FitOptions, Pool
 from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.inputs import column_label
+from gpytorch_kb.processes.posterior import Posterior
 
 EVALUATIONS = 35
 REVIEW = 12
@@ -139,14 +140,16 @@ class _Fit:
             name: mask for name, mask in self.pool.candidate(start).searched.items() if name.endswith("lengthscale")
         }
         hyper = search.improve([Candidate(start, searched)], EVALUATIONS)[0].hyper
-        if "outputscale" in free:
-            sampled = data.samples.variance(hyper.prior(data)) if hyper.is_plain else 0.0
-            hyper = hyper.updated(outputscale=self.declared["outputscale"].unit.clamp_min(sampled))
+        if "outputscale" not in free:
+            return [hyper]
+        prior, rows = hyper.prior(data), data.fitted_observations
+        variance = max(data.scales.spread**2, data.samples.variance(prior) if hyper.is_plain else 0.0)
+        if len(rows) and hyper.is_plain:  # Near a boundary, a small change calls for a large variance.
+            before = Posterior(prior).at(rows.rows)
+            variance = max(variance, ((rows.values - before.mean).square() / before.variance).mean().item())
         # Off a boundary the simulator may vary more than on it, and two or three runs may be alike by chance.
-        factor = 4.0 if data.samples.informative else 36.0
-        return [
-            replace(hyper, calibration=Calibration(factor if len(data.observations) and "outputscale" in free else 1.0))
-        ]
+        calibration = Calibration(36.0 if len(data.observations) else 1.0)
+        return [replace(hyper.updated(outputscale=hyper.box.new_tensor([variance])), calibration=calibration)]
 
     def without_variation(self) -> list[Hyperparameters]:
         """Nothing shows how much the simulator may vary elsewhere, so the intervals are in effect unbounded."""

@@ -102,11 +102,14 @@ class Pool:
 
     @cached_property
     def anchors(self) -> Tensor | None:
-        """As for `BoxCox`, or None if the output has no one sign. It may be zero on a boundary."""
-        runs, seen = self.data.observations.level, self.seen[self.seen != 0]
-        if not (self.transformable and runs.all() and ((seen > 0).all() or (seen < 0).all())):
+        """As for `BoxCox`, or None if the output has no one sign."""
+        if not self.transformable or not ((self.seen > 0).all() or (self.seen < 0).all()):
             return None
-        return seen[0].sign() * torch.stack([seen.abs().min(), runs.abs().log().mean().exp(), seen.abs().max()])
+        logs, (least, most) = self.data.observations.level.abs().log(), self.seen.abs().aminmax()
+        # A boundary far below every run is in effect zero, and a logarithm would plunge there, unseen by the runs.
+        if not self.options.log_output and logs.min() - least.log() > max(3, (logs.max() - logs.min()).item() / 2):
+            return None
+        return self.seen[0].sign() * torch.stack([least, logs.mean().exp(), most])
 
     @property
     def _has_faces(self) -> bool:
@@ -128,10 +131,11 @@ class Pool:
             hyper = replace(hyper, box=given.box, straight=given.straight)
         if self.logged.any() and "stretch" not in hyper.values:
             hyper = replace(hyper.updated(stretch=self.log_stretch), box=self.box)
-        if self.options.log_output and (self.anchors is None or not self.seen.all()) and len(self.data.observations):
+        if self.options.log_output and self.anchors is None and len(self.data.observations):
             raise ValueError(
-                "log_output=True needs runs and boundaries that all have one sign, a trend that is not given, and no "
-                'derivative but train_dY beside train_Y. Leave it at "auto", which transforms only where it can.'
+                "log_output=True needs runs and boundaries that all have one sign and are never zero, a trend that is "
+                'not given, and no derivative but train_dY beside train_Y. Leave it at "auto", which transforms only '
+                "where it can."
             )
         if self.options.log_output and self.anchors is not None:
             hyper = hyper.updated(power=self.box.new_zeros(1), anchors=self.anchors)

@@ -191,11 +191,12 @@ def test_an_average_is_the_mixture_of_its_members(average):
     leader = average.hyperparameters
     members, X = [leader, *leader.pop("members")], average.train_inputs[0]
     weights = torch.tensor([member.pop("weight") for member in members], dtype=torch.float64)
-    each = [KnownBoundaryGP(X, mixed(X), average.boundaries, **member).predict(FRESH) for member in members]
-    mean = weights @ torch.stack([found.mean for found in each])
+    each = [KnownBoundaryGP(X, mixed(X), average.boundaries, **m).predict(FRESH, full_cov=True) for m in members]
+    mean = weights @ torch.stack([own.mean for own in each])
+    covariance = torch.stack([own.covariance + (own.mean - mean).outer(own.mean - mean) for own in each], -1) @ weights
     close(average.predict(FRESH).mean, mean, 1e-8)
-    variance = weights @ torch.stack([found.variance + (found.mean - mean) ** 2 for found in each])
-    close(average.predict(FRESH).variance, variance, 1e-10, 1e-5)
+    close(average.predict(FRESH).variance, covariance.diagonal(), 1e-9)
+    close(average.predict(FRESH, full_cov=True).covariance, covariance, 1e-9)
     assert "members" not in fit(X, function_a(X), A_EDGE, average=False, log_output=False).hyperparameters
 
 
@@ -225,3 +226,37 @@ def test_the_summary_ranks_the_inputs():
     first, share, second, *_ = lines[-2].split()[1:]
     assert (first, second) == ("x2", "x0") and abs(int(share.rstrip("%,")) - 80) < 6
     assert "not fitted" in str(KnownBoundaryGP(X, X[:, 0]))
+
+
+DOSE_BOX = torch.tensor([[0, 0.1, 1], [10, 3, 100]], dtype=torch.float64)
+
+
+def dose(x):
+    time, rate, volume = x.T
+    return 100 / volume * (1 - torch.exp(-rate * time)) * torch.exp(-0.1 * time)
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-9])
+def test_a_boundary_near_zero_is_not_logged(start):
+    X, edge = points(25, DOSE_BOX), KnownBoundary({0: 0.0}, start)
+    model, on = fit(X, start + dose(X), [edge], bounds=DOSE_BOX), edge.project(points(50, DOSE_BOX, 1))
+    assert "output" not in str(model)
+    assert 0.5 < (model.predict(on, (0,)).mean / gradient(dose, on)[:, 0]).median() < 2
+
+
+def test_one_run_beside_a_boundary_claims_little():
+    X = torch.tensor([[0.57, 2.1, 28.0]], dtype=torch.float64)
+    assert coverage(fit(X, dose(X), [KnownBoundary({0: 0.0}, 0.0)], bounds=DOSE_BOX), points(200, DOSE_BOX), dose) > 0.9
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_few_huge_gradients_are_no_contradiction(seed):
+    X = points(20, DOSE_BOX, seed)
+    assert "derivatives" in str(KnownBoundaryGP(X, dose(X), train_dY=gradient(dose, X)))
+
+
+def test_a_learnt_power_undoes_a_cube():
+    X = points(20, 2)
+    model = fit(X, (1.2 + torch.sin(3 * X[:, 0] + 2 * X[:, 1] ** 2) * X[:, 0]) ** 3, average=False)
+    close(model.hyperparameters["power"], 1 / 3, 0.15)
