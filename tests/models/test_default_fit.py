@@ -257,6 +257,24 @@ def test_a_few_huge_gradients_are_no_contradiction(seed):
 
 
 def test_a_learnt_power_undoes_a_cube():
-    X = points(20, 2)
-    model = fit(X, (1.2 + torch.sin(3 * X[:, 0] + 2 * X[:, 1] ** 2) * X[:, 0]) ** 3, average=False)
-    close(model.hyperparameters["power"], 1 / 3, 0.15)
+    X = points(50, 2)
+    model = fit(X, (2.2 + torch.sin(6 * X[:, 0]) + torch.cos(5 * X[:, 1] + 3 * X[:, 0])) ** 3, average=False)
+    close(model.hyperparameters["power"], 1 / 3, 0.1)
+
+
+def test_stated_noise_is_carried_through_the_logarithm():
+    X, options = points(12, 2), {"kernel": "rbf", "lengthscale": 0.4}
+    y = (2 * function_b(X)).exp()
+    model = fit(X, y, train_Yvar=(0.1 * y) ** 2, log_output=True, outputscale=y.log().mean().exp() ** 2, **options)
+    by_hand = fit(X, y.log(), train_Yvar=0.01, outputscale=1.0, **options)
+    close(model.predict(FRESH).mean, by_hand.predict(FRESH).mean.exp(), 1e-7)
+
+
+def test_gradients_are_interpolated_through_a_departure():
+    def f(x):
+        return x[:, 0] * torch.exp(2 * x[:, 1] - x[:, 0] * x[:, 1])
+
+    X = points(6, 2)
+    model = fit(X, f(X), [KnownBoundary({0: 0.0}, 0.0)], train_dY=gradient(f, X))
+    assert "departure" in str(model)
+    close(model.predict_gradient(X).mean, gradient(f, X), 1e-3)
