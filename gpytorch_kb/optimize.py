@@ -82,10 +82,7 @@ def minimize(
         return torch.stack([problem.best for problem in problems]), [problem.records[-1] for problem in problems]
 
     def values_and_gradients(flat: np.ndarray, batch_indices: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        values, gradients = (
-            np.full(len(flat), -1e300),
-            np.zeros_like(flat),
-        )  # Which ends the search of one that is done.
+        values, gradients = np.full(len(flat), -1e300), np.zeros_like(flat)  # This ends a search that is done.
         if not (rows := [row for row, number in enumerate(batch_indices) if not problems[number].done]):
             raise _Converged
         with torch.enable_grad():

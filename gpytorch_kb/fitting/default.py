@@ -75,12 +75,13 @@ class _Fit:
         noisy = twins(self.pool, candidates[0]) if doubt and self.doubts(candidates[0]) else []
 
         def promising(found: list[Candidate]) -> list[int]:
-            scores = [candidate.score for candidate in assessed(search, found[:count], probes)]
+            best = list(range(count))
+            if count > MOST_MEMBERS:
+                best = np.argsort([c.score for c in assessed(search, found[:count], probes)])[:MOST_MEMBERS].tolist()
             hopeful = [k for k in range(count, len(found)) if found[k].loss < found[0].loss + 1]
-            return [*np.argsort(scores)[:MOST_MEMBERS].tolist(), *hopeful, *[0] * bool(hopeful)]
+            return [*best, *hopeful, *[0] * bool(hopeful)]
 
-        review = (REVIEW, promising) if count > MOST_MEMBERS else None
-        found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
+        found = assessed(search, search.improve(candidates + noisy, evaluations, step, (REVIEW, promising)), probes)
         if not (twin := noticed(search, found[:count], found[count:])):
             return found[:count]
         noises = NOISES & twin.hyper.values.keys()
