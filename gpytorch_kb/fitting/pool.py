@@ -48,8 +48,7 @@ RECIPES = {
     "transformed": Recipe("multiquadric", output="power"),
     "rough": Recipe("radial_matern52"),
     "additive": Recipe("anova", warp=True, plane=True),
-    "departure": Recipe("multiquadric", warp=True, growth=True, departure="any"),
-    "departure, transformed": Recipe("multiquadric", warp=True, growth=True, output="power", departure="any"),
+    "departure": Recipe("multiquadric", warp=True, growth=True, output="power", departure="any"),
     "additive departure of the log": Recipe("anova", warp=True, output="log", departure="any"),
     "detached": Recipe("multiquadric", warp=True, growth=True, departure="detached"),
     "log departure": Recipe("multiquadric", warp=True, growth=True, departure="one sign"),
@@ -62,6 +61,8 @@ class Pool:
     def __init__(self, data: TrainingData, options: FitOptions, declared: Mapping[str, Hyperparameter]) -> None:
         self.data, self.options, self.declared, self.box = data, options, declared, data.scales.box
         self.logged = self._logged()
+        if "shape" in options.free and not data.scales.bounds_stated:
+            self.box = self._padded()
         self.log_stretch = (self.box[1] / self.box[0]).log().where(self.logged, 0.0)
 
     def _logged(self) -> Tensor:
@@ -76,6 +77,17 @@ class Pool:
                 'runs and bounds must be positive. Leave it out: log_inputs="auto" learns a shifted logarithm.'
             )
         return lower.new_tensor([column in chosen for column in range(len(lower))], dtype=torch.bool)
+
+    def _padded(self) -> Tensor:
+        """People predict a little beyond their runs, so a warp's pole must not lie right beside the outermost."""
+        (lower, upper), sites = self.box, self.data.runs.sites
+        gap = 2 * (upper - lower) * ~self.logged / max(len(sites), 10)
+        room = torch.stack(
+            [-gap.minimum(0.9 * lower).where(lower > 0, gap), gap.minimum(-0.9 * upper).where(upper < 0, gap)]
+        )
+        for column, at in (item for boundary in self.data.layout.boundaries for item in boundary.fixed.items()):
+            room[:, column] *= torch.stack([at > lower[column], at < upper[column]])
+        return self.box + room
 
     @cached_property
     def probes(self) -> Rows:
@@ -93,23 +105,27 @@ class Pool:
         return len(rows) > 0 and not (rows.level.isnan().any() or sloped or own_trend)
 
     @cached_property
-    def seen(self) -> Tensor:
-        """Every value that is known, at the runs and on the boundaries."""
-        rows, layout, known = self.data.observations, self.data.layout, [self.data.samples.levels]
-        if layout.boundaries and layout.level is None and not any(boundary.wrt for boundary in layout.boundaries):
-            known += [segment.known(())[:, 1:].flatten() for segment in (*rows.rows[:1], *self.probes)]
-        return torch.cat([rows.values[rows.kind == 0], *known])
+    def known(self) -> Tensor:
+        """The boundaries' values at the projections of the runs and the probes, with a column for each projection."""
+        rows, layout = self.data.observations, self.data.layout
+        if layout.boundaries and layout.level is None:
+            return torch.cat([segment.known(())[:, 1:] for segment in (*rows.rows[:1], *self.probes)])
+        return self.data.samples.levels[None, :1]
 
     @cached_property
     def anchors(self) -> Tensor | None:
         """As for `BoxCox`, or None if the output has no one sign."""
-        if not self.transformable or not ((self.seen > 0).all() or (self.seen < 0).all()):
+        if not self.transformable:
             return None
-        logs, (least, most) = self.data.observations.level.abs().log(), self.seen.abs().aminmax()
+        runs = self.data.observations.level
+        seen, logs = torch.cat([runs, self.known.flatten(), self.data.samples.levels]), runs.abs().log()
+        if not ((seen > 0).all() or (seen < 0).all()):
+            return None
         # A boundary far below every run is in effect zero, and a logarithm would plunge there, unseen by the runs.
-        if not self.options.log_output and logs.min() - least.log() > max(3, (logs.max() - logs.min()).item() / 2):
+        depths = logs.min() - self.known.abs().amax(0).log()
+        if not self.options.log_output and (depths > max(3, (logs.max() - logs.min()).item() / 2)).any():
             return None
-        return self.seen[0].sign() * torch.stack([least, logs.mean().exp(), most])
+        return seen[0].sign() * torch.stack([seen.abs().min(), logs.mean().exp(), seen.abs().max()])
 
     @property
     def _has_faces(self) -> bool:

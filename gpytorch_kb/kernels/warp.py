@@ -14,7 +14,7 @@ from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import take
 
 MAX_LOG_AMPLITUDE = 12.0
-REACH = {False: 4.0, True: 1e3}
+REACH, LOG_REACH = 4.0, 10.0
 """Beyond the box, the curve goes on until its denominator has changed by this factor. A logarithm changes slowly."""
 
 
@@ -24,6 +24,7 @@ class Warp(NamedTuple):
     With u the position in a box, from 0 to 1, and b = exp(bend), each column has the warped position
     t = b u / (1 + (b - 1) u), or if `logarithmic`, t = log(1 + (b - 1) u) / bend. Then v = t * width, and s is the
     product of exp(growth (t - 1/2)). Well outside the box, short of its pole, t continues in a straight line.
+    A logarithm is too steep for that by then, so it continues as its own mirror image, which flattens again.
     """
 
     lower: Tensor
@@ -37,8 +38,7 @@ class Warp(NamedTuple):
     def curved_part(self, position: Tensor, steepness: Tensor) -> Tensor:
         """The nearest position at which t is still curved."""
         curl = (steepness - 1).where((steepness - 1).abs() > 1e-9, 1e-9)
-        reach = REACH[self.logarithmic]
-        ends = (steepness.clamp_max(1) / reach - 1) / curl, (steepness.clamp_min(1) * reach - 1) / curl
+        ends = (steepness.clamp_max(1) / REACH - 1) / curl, (steepness.clamp_min(1) * REACH - 1) / curl
         first, last = torch.minimum(*ends), torch.maximum(*ends)
         if self.straight is not None:
             first, last = torch.where(self.straight[0], 0.0, first), torch.where(self.straight[1], 1.0, last)
@@ -59,13 +59,23 @@ class Warped:
         bend = warp.bend + 1e-6 * (warp.bend.abs() < 1e-7) if warp.logarithmic else warp.bend  # Not 0 / 0.
         self.warp, self.excess = warp, bend.expm1()
         self.position = self.curved = (x - warp.lower) / warp.width
-        if outside := x.numel() and (self.position.detach() - 0.5).abs().max() > 0.5:
+        self.turn: Tensor | float = 1.0
+        outside = x.numel() and (self.position.detach() - 0.5).abs().max() > 0.5
+        if outside and not warp.logarithmic:
             self.curved = warp.curved_part(self.position, 1 + self.excess)
         scaled = self.excess * self.curved
         self.denominator, self.start = 1 + scaled, self.excess / bend if warp.logarithmic else 1 + self.excess
-        self.bent = scaled.log1p() / bend if warp.logarithmic else self.start * self.curved / self.denominator
-        if outside:
-            self.bent = self.bent + self._slope(slice(None)) * (self.position - self.curved)
+        if not warp.logarithmic:
+            self.bent = self.start * self.curved / self.denominator
+            self.bent = self.bent + self._slope(slice(None)) * (self.position - self.curved) if outside else self.bent
+        elif outside:
+            least = (1 + self.excess).clamp_max(1) / LOG_REACH
+            mirrored = self.denominator < least
+            self.denominator, self.turn = (2 * least - self.denominator).where(mirrored, 1 + scaled), 1 - 2 * mirrored
+            beyond = 2 * least.log() - self.denominator.log()
+            self.bent = beyond.where(mirrored, scaled.where(~mirrored, 0.0).log1p()) / bend
+        else:
+            self.bent = scaled.log1p() / bend
         self.points = self.bent * warp.width
         self.log_amplitudes = (warp.growth * (self.bent - 0.5)).clamp(-MAX_LOG_AMPLITUDE, MAX_LOG_AMPLITUDE)
         self._chains: dict[tuple[int, int], list[Tensor]] = {}
@@ -75,7 +85,7 @@ class Warped:
         return self.start[..., column] / self.denominator[..., column] ** (2 - self.warp.logarithmic)
 
     def _curl(self, column: int) -> Tensor:
-        curl = -self.excess[..., column] / self.denominator[..., column] / self.warp.width[..., column]
+        curl = -(self.turn * self.excess)[..., column] / self.denominator[..., column] / self.warp.width[..., column]
         return (self.position == self.curved)[..., column] * curl
 
     def derivative(self, column: int, order: int) -> Tensor:

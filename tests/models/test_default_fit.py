@@ -7,8 +7,10 @@ import torch
 from helpers import A_EDGE, close, coverage, error, function_a, function_b, points, unit_box
 
 from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
+from gpytorch_kb.design import maximin_latin_hypercube
 from gpytorch_kb.diagnostics import leave_one_out
 from gpytorch_kb.fitting.objective import Likelihood
+from gpytorch_kb.test_functions import Borehole
 
 FRESH = points(400, 2, 99)
 
@@ -285,3 +287,10 @@ def test_the_rate_of_approach_to_a_boundary_is_learnt():
     y = 10 * X[:, 0] / (1 + 9 * X[:, 0]) * (0.5 + torch.sin(5 * X[:, 1]))
     model = fit(X, y, [KnownBoundary({0: 0.0}, 0.0)], log_inputs=(), average=False)
     close(model.hyperparameters["approach"][0], math.log(10), 0.1)
+
+
+def test_predictions_just_beyond_the_outermost_run_are_sound():
+    problem = Borehole()
+    X, fresh = maximin_latin_hypercube(problem.bounds, 40), points(2000, problem.bounds, 7)
+    model = KnownBoundaryGP(X, problem(X), train_dY=problem.gradient(X)).fit()
+    assert error(model, fresh, problem) < 0.003 * problem(fresh).std()
