@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import close, points
-from torch.utils.serialization import config
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP, storage
 
@@ -43,7 +42,7 @@ def test_numpy_values_load_at_any_depth(tmp_path):
 
 @pytest.mark.parametrize("setting", [{"save.compute_crc32": False}, {"load.mmap": True}])
 def test_torchs_settings_do_not_damage_a_file(setting, tmp_path):
-    with config.patch(setting):
+    with pytest.importorskip("torch.utils.serialization.config").patch(setting):
         assert_it_loads(model(), tmp_path / "model.pt")
 
 

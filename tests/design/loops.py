@@ -29,11 +29,11 @@ def resume(n, checkpoint, model=None):
 def scripted(*steps):
     """A simulator that takes one step per call, and then repeats the last."""
     calls = count()
-    return lambda x: steps[min(next(calls), len(steps) - 1)](x)
+    return lambda x, **options: steps[min(next(calls), len(steps) - 1)](x, **options)
 
 
 def raising(error):
-    def step(*arguments):
+    def step(*arguments, **options):
         raise error
 
     return step
