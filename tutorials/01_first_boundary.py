@@ -37,5 +37,5 @@ known = KnownBoundaryGP(X, simulator(X), edges, bounds=simulator.bounds).fit()
 
 errors = [validate(model, fresh, simulator(fresh)).rmse for model in (plain, known)]
 print(f"RMSE without the edges {errors[0]:.2f}, with them {errors[1]:.2f}")
-assert errors[1] < errors[0] / 1.5
+assert errors[1] < errors[0] / 2
 axes = plotting.plot_slice(known, truth=simulator)

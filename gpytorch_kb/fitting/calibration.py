@@ -10,7 +10,7 @@ from torch import Tensor
 from gpytorch_kb.data.observations import RESOLUTION
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters
-from gpytorch_kb.fitting.search import Candidate, Search, batches
+from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.kernels.rows import Rows
 from gpytorch_kb.processes.gaussian import FIT_NUGGET
 from gpytorch_kb.processes.posterior import Posterior, condition
@@ -78,7 +78,7 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
         )
 
     everyone = range(len(candidates))
-    found = search.each(risks, batches(candidates, everyone), everyone)
+    found = search.each(risks, search.batches(candidates, everyone), everyone)
     return [candidate._replace(risk=risk + 1e-300) for candidate, risk in zip(done, found.tolist(), strict=True)]
 
 

@@ -25,6 +25,8 @@ REVIEW = 12
 """After this many evaluations, only the most promising candidates go on."""
 WARM_EVALUATIONS = 6
 SCREENING_ROWS = 250
+SCARCE = 12
+"""Up to this many rows, the boundaries' samples help to shape the members. With more, they only make them too sure."""
 NOISES = frozenset({"noise", "gradient_noise"})
 
 
@@ -53,9 +55,9 @@ class _Fit:
         fixed_noise = self.stated_noise or bool(self.announced - free - self.options.doubted)
         if "noise" in self.options.doubted:  # So that a twin's noise applies. The other candidates have none.
             rows = replace(rows, variance=rows.variance.masked_fill((rows.kind == 0) & (rows.variance == 0), math.nan))
-        return Search(
-            Likelihood(rows, self.data), self.declared, "outputscale" in free and not fixed_noise, not self.shaped
-        )
+        scarce = len(rows) <= SCARCE and self.data.samples.informative
+        profile = "outputscale" in free and not fixed_noise
+        return Search(Likelihood(rows, self.data), self.declared, profile, scarce or not self.shaped)
 
     def starts(self, search: Search, noises: frozenset[str]) -> list[Candidate]:
         found = self.pool.candidates(self.pool.start(self.given, noises), "noise" in noises or self.stated_noise)

@@ -36,14 +36,6 @@ class Candidate(NamedTuple):
         return sum(int(mask.sum()) for name, mask in self.searched.items() if name != "outputscale")
 
 
-def batches(candidates: Sequence[Candidate], numbers: Collection[int]) -> list[list[int]]:
-    alike = defaultdict(list)
-    for number in numbers:
-        hyper = candidates[number].hyper
-        alike[hyper.kernel if isinstance(hyper.kernel, str) else number, "departure" in hyper.values].append(number)
-    return list(alike.values())
-
-
 @dataclass(frozen=True)
 class Search:
     """Everything is relative to the problem's own scales, so units matter only through round-off."""
@@ -53,7 +45,15 @@ class Search:
     profile: bool
     """Whether the best outputscale has a closed form."""
     evidence: bool
-    """Whether the boundaries' samples count too."""
+    """Whether the boundaries' samples count too, for the GPs that do not transform the output."""
+
+    def batches(self, candidates: Sequence[Candidate], numbers: Collection[int]) -> list[list[int]]:
+        alike = defaultdict(list)
+        for number in numbers:
+            hyper = candidates[number].hyper
+            kernel = hyper.kernel if isinstance(hyper.kernel, str) else number
+            alike[kernel, "departure" in hyper.values, self.evidence and hyper.is_plain].append(number)
+        return list(alike.values())
 
     def _value(self, hyper: Hyperparameters, name: str) -> Tensor:
         own = self.declared[name]
@@ -88,7 +88,7 @@ class Search:
 
     def losses(self, candidates: Sequence[Candidate]) -> Tensor:
         everyone = range(len(candidates))
-        groups = batches(candidates, everyone)
+        groups = self.batches(candidates, everyone)
         return self.each(
             lambda numbers: self._loss(self.stacked([candidates[k].hyper for k in numbers])), groups, everyone
         )
@@ -141,7 +141,7 @@ class Search:
                     fixed[tuple(numbers)] = self.stacked([candidates[number].hyper for number in numbers])
                 return self._loss(moved(fixed[tuple(numbers)], z[[*map(active.index, numbers)]], numbers))
 
-            return self.each(loss, batches(candidates, active), active)
+            return self.each(loss, self.batches(candidates, active), active)
 
         def found(z: Tensor, least: list[float]) -> list[Candidate]:
             return [c._replace(hyper=moved(c.hyper, z[[k]], [k]), loss=least[k]) for k, c in enumerate(candidates)]
