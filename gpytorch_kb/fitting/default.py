@@ -23,6 +23,8 @@ from gpytorch_kb.processes.posterior import Posterior
 EVALUATIONS = 35
 REVIEW = 12
 """After this many evaluations, only the most promising candidates go on."""
+EARLY_REVIEW = 6
+"""For a stationary GP. It has settled by then, so noise that has not yet paid is not there."""
 WARM_EVALUATIONS = 6
 SCREENING_ROWS = 250
 SCARCE = 12
@@ -39,6 +41,11 @@ def _stages(observations: Observations) -> list[Observations]:
         stages.append(observations[luck <= luck.kthvalue(size).values])
         size *= 3
     return [*stages, observations]
+
+
+def _may_doubt(candidate: Candidate) -> bool:
+    """With the lengthscale fixed, what looks like noise may only be the wrong lengthscale."""
+    return any(name.endswith("lengthscale") for name in candidate.searched)
 
 
 class _Fit:
@@ -74,16 +81,19 @@ class _Fit:
     ) -> list[Candidate]:
         """Improve the candidates, and assess them. If they turn out to need noise, do that again with it."""
         count, probes = len(candidates), self.pool.probes
-        noisy = twins(self.pool, candidates[0]) if doubt and self.doubts(candidates[0]) else []
+        noisy = twins(self.pool, candidates[0]) if doubt and _may_doubt(candidates[0]) else []
 
         def promising(found: list[Candidate]) -> list[int]:
             best = list(range(count))
             if count > MOST_MEMBERS:
                 best = np.argsort([c.score for c in assessed(search, found[:count], probes)])[:MOST_MEMBERS].tolist()
-            hopeful = [k for k in range(count, len(found)) if found[k].loss < found[0].loss + 1]
+            hopeful = [
+                k for k in range(count, len(found)) if found[k].loss < found[0].loss + (1 if self.shaped else -1)
+            ]
             return [*best, *hopeful, *[0] * bool(hopeful)]
 
-        found = assessed(search, search.improve(candidates + noisy, evaluations, step, (REVIEW, promising)), probes)
+        review = REVIEW if self.shaped else EARLY_REVIEW, promising
+        found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
         if not (twin := noticed(search, found[:count], found[count:])):
             return found[:count]
         noises = NOISES & twin.hyper.values.keys()
@@ -95,10 +105,6 @@ class _Fit:
             for c in self.starts(search, noises)[1:]
         ]
         return self.contest(search, [self.prepared(search, twin), *others], False, EVALUATIONS, 1.0)
-
-    def doubts(self, candidate: Candidate) -> bool:
-        """With the lengthscale fixed, what looks like noise may only be the wrong lengthscale."""
-        return any(name.endswith("lengthscale") for name in candidate.searched)
 
     def kept(self, candidates: list[Candidate], rows: int) -> list[Candidate]:
         if not self.shaped:

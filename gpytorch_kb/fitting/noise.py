@@ -20,6 +20,8 @@ def twins(pool: Pool, exact: Candidate) -> list[Candidate]:
         if name in pool.options.doubted - exact.hyper.values.keys() and present.sum() > 5:
             last, own = found[-1], pool.declared[name]
             level = own.default / own.unit * last.hyper.values["outputscale"]
+            if name == "noise":  # Fewer rows have bounded it already, if this GP has been fitted to some.
+                level = level.clamp_max(exact.left_out / 100)
             found.append(Candidate(last.hyper.updated(**{name: level}), {**last.searched, name: level > 0}))
     return found[1:]
 

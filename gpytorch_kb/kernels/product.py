@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 from operator import add
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,12 @@ class Slack(NamedTuple):
     thickness: Tensor
 
 
+@cache
+def _keep_working_memory() -> None:
+    """Until glibc has freed one block this large, it gives back each matrix's pages, which can double our time."""
+    np.empty(30_000_000, np.uint8)  # Never touched, so it costs no memory.
+
+
 def _sites(factor: Factor, block: Block, locations: Tensor) -> Sites:
     if isinstance(factor, Stationary) and [site.wrt for site in block.sites] == [()]:
         return OneSite(factor, block, locations)
@@ -41,6 +48,7 @@ class ProductCovariance:
     def __init__(
         self, factors: Sequence[Factor], warp: Warp | None, boundaries: BoundarySet | None, slack: Slack | None
     ) -> None:
+        _keep_working_memory()
         self.factors, self.warp, self._round_off = factors, warp, 0.0
         self._factor_of: dict[int, Any] = {column: factor for factor in factors for column in factor.columns}
         self.groups = self._condition(boundaries, slack) if boundaries else []
