@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from gpytorch_kb import acquisition, design, diagnostics, test_functions
-from gpytorch_kb.boundaries import KnownBoundary
+from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.data.runs import Derivatives
 from gpytorch_kb.hosts import pathwise as _pathwise  # noqa: F401 (registers with BoTorch's pathwise sampling)
 from gpytorch_kb.hosts.derivatives import (
@@ -28,6 +28,7 @@ __all__ = [
     "BoundaryAdjustedKernel",
     "BoundaryAdjustedKernelGrad",
     "BoundaryEvidence",
+    "BoundarySamples",
     "DerivativeKernel",
     "DerivativeMean",
     "Derivatives",

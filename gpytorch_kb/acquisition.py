@@ -12,12 +12,12 @@ from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_tr
 from torch import Tensor
 
 from gpytorch_kb.adapters import describe
-from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
+from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.projected import known_on
 from gpytorch_kb.design.criterion import IntegratedVariance, integration_points
 from gpytorch_kb.design.space import refine, sobol_points
 from gpytorch_kb.hosts.units import Units
-from gpytorch_kb.inputs import ArrayLike, as_bounds
+from gpytorch_kb.inputs import ArrayLike, as_bounds, column_names
 from gpytorch_kb.optimize import outside_inference_mode
 
 __all__ = ["best_on_boundaries", "qIntegratedVarianceReduction"]
@@ -83,7 +83,7 @@ def best_on_boundaries(
     """The best point on the known boundaries within the bounds, found without a simulator run.
 
     Put the value into `best_f`, or the point into `X_baseline`, so that a loop does not spend runs
-    on what is known.
+    on what is known. Of samples, the best one counts. Boundaries that have an error do not.
 
     Args:
         model: A model that holds boundaries, or the boundaries themselves.
@@ -105,11 +105,16 @@ def best_on_boundaries(
         raise ValueError("With boundaries in place of a model, give the (2, d) bounds to search.")
     else:
         box = as_bounds(bounds)
-        boundaries = resolve_boundaries(model, box.shape[1])
-    usable = [b for b in boundaries if not b.wrt and all(box[0, c] <= at <= box[1, c] for c, at in b.fixed.items())]
-    if not usable:
-        raise ValueError("No boundary with known values lies within the bounds. Widen them, or use the best run.")
+        boundaries = resolve_boundaries(model, box.shape[1], column_names(bounds))
+    exact = [each for each in boundaries if not each.error]
+    planes = [b for b in exact if isinstance(b, KnownBoundary) and not b.wrt]
+    usable = [b for b in planes if all(box[0, c] <= at <= box[1, c] for c, at in b.fixed.items())]
     sign, candidates, found = -1.0 if maximize else 1.0, sobol_points(box, 1024, seed=0), []
+    for X, y in ((s.X.to(box), sign * s.y.to(box)) for s in exact if isinstance(s, BoundarySamples)):
+        if (inside := ((box[0] <= X) & (box[1] >= X)).all(1)).any():
+            found.append((y[inside].min(), X[inside][y[inside].argmin(), None]))
+    if not usable and not found:
+        raise ValueError("No boundary with exact values lies within the bounds. Widen them, or use the best run.")
 
     def losses(boundary: KnownBoundary, X: Tensor) -> Tensor:
         return sign * known_on(boundary, boundary.project(X), (), box)

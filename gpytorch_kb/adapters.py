@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpytorch_kb.boundaries import KnownBoundary
 from gpytorch_kb.hosts.stock import StockGP
 from gpytorch_kb.inputs import ArrayLike, Names, as_bounds, as_points
 from gpytorch_kb.model import KnownBoundaryGP
@@ -19,7 +18,8 @@ class Description(NamedTuple):
     X: Tensor
     """The `n x d` inputs of the runs."""
     bounds: Tensor
-    boundaries: tuple[KnownBoundary, ...]
+    boundaries: tuple[Any, ...]
+    """Boundaries and samples."""
     names: Names
     predict: Callable[..., Prediction]
     source: ModelState | StockGP

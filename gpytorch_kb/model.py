@@ -1,44 +1,25 @@
 """The ready-made emulator."""
 
-import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
-from gpytorch_kb.boundaries.layout import Layout
-from gpytorch_kb.data.observations import RepeatsDiffer
+from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.data.runs import Derivatives, Runs
-from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.hyperparameters import declarations
-from gpytorch_kb.fitting.pool import FitOptions, Pool
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.own_kernel import GivenKernel
-from gpytorch_kb.inputs import (
-    ArrayLike,
-    Column,
-    Names,
-    Wrt,
-    as_bounds,
-    as_columns,
-    as_points,
-    as_tensor,
-    as_wrt,
-    column_index,
-    column_names,
-    in_column_order,
-)
+from gpytorch_kb.inputs import ArrayLike, Column, Names, Wrt, as_points, as_wrt
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.prediction import Prediction, block_size, predict
 from gpytorch_kb.state import files
-from gpytorch_kb.state.arguments import as_arguments, members_from
+from gpytorch_kb.state.arguments import as_arguments
+from gpytorch_kb.state.build import build_state, of_surrogates
 from gpytorch_kb.state.current import ModelState
-from gpytorch_kb.state.stored import StoredHyperparameters
 from gpytorch_kb.state.summary import summary
 
 
@@ -51,7 +32,7 @@ class KnownBoundaryGP(ExactModel):
     Args:
         train_X: The `n x d` inputs of the runs, or None. A data frame's column names are kept.
         train_Y: The `n` or `n x 1` outputs, or None.
-        boundaries: Any number of `KnownBoundary` objects.
+        boundaries: Any number of `KnownBoundary` and `BoundarySamples` objects.
         bounds: The `2 x d` box of interest. Default: the box around the runs and the boundaries.
         train_Yvar: The outputs' noise variances, or "infer". By default the runs are exact, unless they plainly show
             noise. 0 always interpolates them, and the gradients.
@@ -84,7 +65,7 @@ class KnownBoundaryGP(ExactModel):
         self,
         train_X: ArrayLike,
         train_Y: ArrayLike,
-        boundaries: Iterable[KnownBoundary] = (),
+        boundaries: Iterable[KnownBoundary | BoundarySamples] = (),
         *,
         bounds: ArrayLike = None,
         train_Yvar: ArrayLike = None,
@@ -99,59 +80,15 @@ class KnownBoundaryGP(ExactModel):
         outputscale: float | None = None,
         **learnt: Any,
     ) -> None:
-        given = {"lengthscale": lengthscale, "outputscale": outputscale, **learnt}
+        options = {"bounds": bounds, "derivatives": derivatives, "kernel": kernel, "trend": trend, **learnt}
+        options |= {"log_inputs": log_inputs, "log_output": log_output, "average": average}
+        options |= {"lengthscale": lengthscale, "outputscale": outputscale}
         if isinstance(train_X, Tensor) and train_X.ndim == 3:
-            options = {"bounds": bounds, "derivatives": derivatives, "kernel": kernel, "trend": trend, **given}
-            options |= {"log_inputs": log_inputs, "log_output": log_output, "average": average}
             folds = _folds(train_X, train_Y=train_Y, train_Yvar=train_Yvar, train_dY=train_dY)
             super().__init__([type(self)(boundaries=boundaries, **fold, **options) for fold in folds])
             return
-        given = {name: value for name, value in given.items() if value is not None}
-        extras = list(derivatives) if isinstance(derivatives, Iterable) else [derivatives]
-        if not all(isinstance(extra, Derivatives) for extra in extras):
-            raise TypeError(
-                "derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY."
-            )
-        names = column_names(train_X) or column_names(bounds) or next((e.names for e in extras if e.names), None)
-        if train_X is None:
-            train_X = _no_inputs(bounds, extras, lengthscale, names)
-        if "noise" in given and train_Yvar is not None and not isinstance(train_Yvar, str):
-            raise ValueError("Both noise and train_Yvar state the noise variance. Give one of them.")
-        doubt_values = train_Yvar is None and "noise" not in given
-        train_Yvar = "infer" if "noise" in given and train_Yvar is None else train_Yvar
-        runs = Runs.checked(train_X, train_Y, train_Yvar, train_dY, None, names)
-        dim, device = runs.X.shape[1], runs.X.device
-        runs = replace(runs, derivatives=tuple(extra.resolved(dim, names, device) for extra in extras))
-        box = None if bounds is None else as_bounds(bounds, dim, names, runs.sites).to(device)
-        own_kernel = GivenKernel(kernel, runs.X) if isinstance(kernel, Kernel) else None
-        if own_kernel and own_kernel.sets_variance:
-            given.setdefault("outputscale", 1.0)
-        inferred = isinstance(train_Yvar, str)
-        stated = runs.variance if len(runs.X) or train_Yvar is None or inferred else as_tensor(train_Yvar, "train_Yvar")
-        new_variance = math.nan if inferred else stated.mean().nan_to_num(0).item()
-        spread = 1.0 if outputscale is None else as_tensor(outputscale, "outputscale").abs().max().sqrt().item() or 1.0
-        layout = Layout(resolve_boundaries(boundaries, dim, names), bool(own_kernel and own_kernel.separate))
-        try:
-            data = TrainingData.gather(runs, layout, trend, box, names, new_variance, spread)
-        except RepeatsDiffer:
-            if not doubt_values:
-                raise
-            noisy, inferred = replace(runs, variance=runs.variance * math.nan), True
-            data = TrainingData.gather(noisy, layout, trend, box, names, math.nan, spread)
-        if lengthscale is not None:
-            given["lengthscale"] = in_column_order(lengthscale, "lengthscale", names)
-        members, free = members_from(data.scales, {"kernel": own_kernel or str(kernel), **given}, inferred)
-        doubt_gradients = (doubt_values or new_variance != 0) and "gradient_noise" not in given
-        doubted = frozenset(["noise"] * doubt_values + ["gradient_noise"] * doubt_gradients)
-        choices = FitOptions(free, _log_columns(log_inputs, dim, names), _choice(log_output), bool(average), doubted)
-        if choices.log_inputs or choices.log_output:
-            members[0] = Pool(data, choices, declarations(data.scales)).start(
-                members[0], frozenset(["noise"] * inferred)
-            )
-        # A kernel that does not suit the boundaries or the derivatives is refused here.
-        members[0].prior(data).kernel.locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
-        stored = StoredHyperparameters(members, choices, data.scales)
-        super().__init__(ModelState(data, stored))
+        options["kernel"] = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else str(kernel)
+        super().__init__(build_state(train_X, train_Y, boundaries, train_Yvar=train_Yvar, train_dY=train_dY, **options))
 
     @property
     def bounds(self) -> Tensor:
@@ -159,9 +96,9 @@ class KnownBoundaryGP(ExactModel):
         return self.state.data.scales.bounds.clone()
 
     @property
-    def boundaries(self) -> tuple[KnownBoundary, ...]:
-        """The boundaries, with their columns as indices."""
-        return self.state.data.layout.given
+    def boundaries(self) -> tuple[KnownBoundary | BoundarySamples, ...]:
+        """The boundaries and samples, with their columns as indices."""
+        return self.state.data.layout.originals
 
     @property
     def input_names(self) -> Names:
@@ -175,7 +112,8 @@ class KnownBoundaryGP(ExactModel):
         The other GPs of an average are under `members`. `KnownBoundaryGP(X, Y, boundaries, **model.hyperparameters)`
         needs no fit.
         """
-        return as_arguments(self.state.stored.read())
+        samples = of_surrogates(self.state.data.layout)
+        return as_arguments(self.state.stored.read()) | ({"samples": samples} if samples else {})
 
     def __repr__(self) -> str:
         return f"KnownBoundaryGP: {len(self.folds)} folds" if self.folds else summary(self.state)
@@ -200,7 +138,7 @@ class KnownBoundaryGP(ExactModel):
     def _predict(self, state: ModelState, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
         data, process = state.data, state.trained_process()
         X = as_points(X, "X", data.boundaries.dim, data.names, copy=False).to(data.runs.X)
-        block = block_size(len(data.observations), data.projected_coordinates)
+        block = block_size(len(data.observations) + data.layout.emulated_samples, data.projected_coordinates)
         return predict(process, X, wrts, full_cov, block, state.degrees_of_freedom())
 
     def predict(
@@ -260,28 +198,17 @@ class KnownBoundaryGP(ExactModel):
     def load(
         cls,
         path: str | os.PathLike,
-        boundaries: Iterable[KnownBoundary] = (),
+        boundaries: Iterable[KnownBoundary | BoundarySamples] = (),
         trend: Callable[[Tensor], Tensor] | None = None,
         kernel: Kernel | None = None,
     ) -> Self:
-        """Read a saved model. Pass its boundaries, and any function or module that was its trend or kernel.
+        """Read a saved model. Pass the boundaries that have functions, and any that was its trend or kernel.
 
-        All are checked. The kernel need only be built in the same way: the file holds its parameters.
+        Samples and constants are in the file. Whatever is passed is checked. The kernel need only be built in the
+        same way: the file holds its parameters.
         """
-        build = (lambda like: GivenKernel(kernel, like)) if isinstance(kernel, Kernel) else None
+        build = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else None
         return cls.from_state(files.load(path, boundaries, trend, build))
-
-
-def _choice(log_output: Any) -> bool | None:
-    if log_output not in ("auto", True, False):
-        raise ValueError(f'log_output is {log_output!r}. Use "auto", True or False.')
-    return None if log_output == "auto" else bool(log_output)
-
-
-def _log_columns(log_inputs: Any, dim: int, names: Names) -> tuple[int, ...] | None:
-    if isinstance(log_inputs, str) and log_inputs == "auto":
-        return None
-    return tuple(sorted({column_index(c, "log_inputs", dim, names) for c in as_columns(log_inputs, "log_inputs")}))
 
 
 def _folds(train_X: Tensor, **data: Any) -> list[dict[str, Any]]:
@@ -292,14 +219,3 @@ def _folds(train_X: Tensor, **data: Any) -> list[dict[str, Any]]:
         )
     batched = {name: value for name, value in {"train_X": train_X, **data}.items() if getattr(value, "ndim", 0) == 3}
     return [data | {name: value[fold] for name, value in batched.items()} for fold in range(len(train_X))]
-
-
-def _no_inputs(bounds: ArrayLike, derivatives: list[Derivatives], lengthscale: ArrayLike, names: Names) -> Tensor:
-    """An empty `0 x d` table, where something says what d is."""
-    if bounds is not None:
-        return as_bounds(bounds, None, names)[:0]
-    if derivatives:
-        return derivatives[0].X[:0]
-    if lengthscale is not None and (lengths := as_tensor(lengthscale, "lengthscale")).ndim:
-        return lengths.new_empty(0, lengths.numel())
-    raise ValueError("With no runs, the model needs bounds: a (2, d) box of the inputs of interest.")

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from gpytorch_kb.adapters import Description, describe
+from gpytorch_kb.boundaries import BoundarySamples
 from gpytorch_kb.diagnostics import Report
 from gpytorch_kb.inputs import ArrayLike, Column, as_columns, as_points, as_values, as_wrt, column_index, column_label
 from gpytorch_kb.model import KnownBoundaryGP
@@ -60,6 +61,10 @@ def _frame(ax: Axes, found: Description, columns: list[int], through: Tensor | N
         getattr(ax, f"set_{name}label")(column_label(column, found.names), parse_math=False)
         ax.set(**{f"{name}lim": found.bounds[:, column].tolist()})
     for boundary in found.boundaries:
+        if isinstance(boundary, BoundarySamples):
+            if len(columns) == 2:
+                ax.plot(*boundary.X[:, columns].T.cpu(), ".", color="crimson", markersize=3, zorder=3)
+            continue
         place: list[Any] = [boundary.fixed.get(column) for column in columns]
         meets = through is None or all(through[c] == at for c, at in boundary.fixed.items() if c not in columns)
         inside = all(found.bounds[0, c] <= at <= found.bounds[1, c] for c, at in boundary.fixed.items() if c in columns)

@@ -2,5 +2,6 @@
 
 from gpytorch_kb.boundaries.boundary import KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.function import KnownFunction
+from gpytorch_kb.boundaries.samples import BoundarySamples
 
-__all__ = ["KnownBoundary", "KnownFunction", "resolve_boundaries"]
+__all__ = ["BoundarySamples", "KnownBoundary", "KnownFunction", "resolve_boundaries"]

@@ -1,6 +1,7 @@
 """Check that boundaries agree with the runs, and with each other: no emulator can be exact on two that do not."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -21,6 +22,8 @@ def disagrees(gap: Tensor, variance: Tensor, typical: Tensor | float = 0.0) -> T
 def require_agreement(boundaries: Sequence[KnownBoundary], X: Tensor, box: Tensor, spread: float) -> None:
     """Compare each pair of boundaries at the projections of the raw points `X` onto their intersection."""
     for first, second in itertools.combinations(boundaries, 2):
+        if first.samples or second.samples or math.isinf(allowed := 5 * (first.doubt + second.doubt)):
+            continue
         shared = first.fixed.keys() & second.fixed.keys()
         if any((first.fixed[c], first.wrt.count(c)) != (second.fixed[c], second.wrt.count(c)) for c in shared):
             continue
@@ -36,9 +39,13 @@ def require_agreement(boundaries: Sequence[KnownBoundary], X: Tensor, box: Tenso
         scale = spread / (box[1] - box[0])[list(wrt)].prod() + 1e-6 * one.abs().max()
         message = (
             f"{first} and {second} disagree where they meet: at {points[row].tolist()} they give {one[row]:.9g} and "
-            f"{other[row]:.9g}{f' for the derivative wrt={wrt}' if wrt else ''}. Correct one of them, or drop it."
+            f"{other[row]:.9g}{f' for the derivative wrt={wrt}' if wrt else ''}. Correct one of them, drop it, or "
+            'give it error="infer".'
         )
-        if gap > GROSS_DISAGREEMENT * scale + sum(b.function.error(without(wrt, b.wrt)) for b in (first, second)):
+        if allowed and wrt:
+            continue
+        allowed += sum(b.function.error(without(wrt, b.wrt)) for b in (first, second))
+        if gap > GROSS_DISAGREEMENT * scale + allowed:
             raise ValueError(message)
-        if gap > 1e-5 * scale and not wrt:  # Differenced derivatives are not that precise.
+        if gap > 1e-5 * scale + allowed and not wrt:  # Differenced derivatives are not that precise.
             warnings.warn(f"{message} Until then the emulator is exact only to that gap.", stacklevel=2)

@@ -3,50 +3,85 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import qmc
 from torch import Tensor
 
 from gpytorch_kb.boundaries.function import KnownFunction
-from gpytorch_kb.inputs import Column, Names, as_columns, as_tensor, column_index
+from gpytorch_kb.boundaries.samples import BoundarySamples, Knowledge, require_few_samples
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Column,
+    Names,
+    as_bounds,
+    as_columns,
+    as_count,
+    as_tensor,
+    column_index,
+    column_names,
+)
+
+_OTHER_SHAPES = "For a table, part of a face, or a slanted or curved surface, use BoundarySamples(X, y)."
 
 
-class KnownBoundary:
+def _position(fixed: Any) -> dict[Any, float]:
+    if not isinstance(fixed, Mapping):
+        raise TypeError(f"A boundary's position is a dict such as {{0: 0.0}}, not {fixed!r}. {_OTHER_SHAPES}")
+    if not fixed:
+        raise ValueError(f"A boundary must fix at least one column, such as {{0: 0.0}}. {_OTHER_SHAPES}")
+    position = {}
+    for key, at in fixed.items():
+        if isinstance(key, tuple) or callable(at) or isinstance(at, str | slice | range) or np.prod(np.shape(at)) != 1:
+            raise ValueError(
+                f"{fixed} needs one number per column. Give each parallel plane its own KnownBoundary. {_OTHER_SHAPES}"
+            )
+        is_limit = not np.shape(at) and at in (math.inf, -math.inf)
+        (column,) = as_columns([key], "A boundary")
+        position[column] = float(at) if is_limit else as_tensor(at, "The boundary's position").item()
+    return position
+
+
+class KnownBoundary(Knowledge):
     """An axis-aligned hyperplane on which the simulator, or one of its derivatives, is known.
 
     Everything is in the simulator's own units.
 
     Args:
-        fixed: The columns that the boundary fixes, by index or name, each with its value.
+        fixed: The columns that the boundary fixes, by index or name, each with its value. For a limit, that is
+            `math.inf` or `-math.inf`, or 0 in a log input.
         value: A number, or a pure function from `m x d` float64 rows to `m` values. The rows
             are full width and already lie on the boundary.
         wrt: The fixed columns in which `value` is a derivative. `()` means the value itself.
+        error: How far `value` may be from the simulator, as the standard deviation of a smooth discrepancy.
+            "infer" learns it from the runs.
 
     Example:
         >>> edge = KnownBoundary({0: 0.0}, lambda x: torch.sin(x[:, 1]))
         >>> symmetry_plane = KnownBoundary({0: 1.0}, 0.0, wrt=(0,))
+        >>> rough_limit = KnownBoundary({0: math.inf}, lambda x: x[:, 1], error=0.02)
     """
 
+    samples: BoundarySamples | None = None
+    """Those from which a model has emulated this boundary's function."""
+
     def __init__(
-        self, fixed: Mapping[Any, float], value: Callable[[Tensor], Tensor] | float, wrt: Iterable[Column] = ()
+        self,
+        fixed: Mapping[Any, float],
+        value: Callable[[Tensor], Tensor] | float,
+        wrt: Iterable[Column] = (),
+        error: float | str = 0.0,
     ) -> None:
-        if not isinstance(fixed, Mapping):
-            raise TypeError(f"A boundary's position is a dict of column: value, such as {{0: 0.0}}, not {fixed!r}.")
-        if not fixed:
-            raise ValueError("A boundary must fix at least one column, such as {0: 0.0}.")
-        locations = as_tensor(list(fixed.values()), "The boundary's position")
-        if locations.numel() != len(fixed):
-            raise ValueError(f"{fixed} needs one number per column. Give each parallel plane its own KnownBoundary.")
-        self.fixed: dict[Any, float] = dict(
-            zip(as_columns(fixed, "A boundary"), locations.flatten().tolist(), strict=True)
-        )
+        self.fixed = _position(fixed)
         self.wrt: tuple[Any, ...] = as_columns(wrt, "A boundary's wrt")
         if len({type(column) for column in (*self.fixed, *self.wrt)}) == 1:  # Else the model's names decide.
             self._check_wrt()
         self.function = KnownFunction(value, f"The function of the boundary {self.fixed}")
+        self._set_error(error)
 
     @classmethod
     def from_numpy(
@@ -55,6 +90,7 @@ class KnownBoundary:
         value: Callable[[np.ndarray], np.ndarray] | float,
         gradient: Callable[[np.ndarray], np.ndarray] | None = None,
         wrt: Iterable[Column] = (),
+        error: float | str = 0.0,
     ) -> KnownBoundary:
         """A boundary whose function takes and returns NumPy arrays.
 
@@ -64,13 +100,69 @@ class KnownBoundary:
             gradient: A function from the same rows to the `m x d` gradients of `value`. Its
                 fixed columns are ignored. Without it, `value` is differenced within the bounds.
             wrt: As for the constructor.
+            error: Likewise.
 
         Example:
             >>> edge = KnownBoundary.from_numpy({0: 0.0}, lambda x: np.sin(x[:, 1]))
         """
-        boundary = cls(fixed, 0.0, wrt)
-        boundary.function = KnownFunction(value, boundary.function.name, numpy=True, gradient=gradient)
+        boundary = cls(fixed, 0.0, wrt, error)
+        boundary.function = KnownFunction(value, boundary.function.name, "array", gradient)
         return boundary
+
+    @classmethod
+    def from_frame(
+        cls,
+        fixed: Mapping[Any, float],
+        value: Callable[[Any], ArrayLike] | float,
+        gradient: Callable[[Any], ArrayLike] | None = None,
+        wrt: Iterable[Column] = (),
+        error: float | str = 0.0,
+    ) -> KnownBoundary:
+        """A boundary whose function takes a pandas data frame of `m` rows, with the model's column names.
+
+        The arguments are those of `from_numpy`. If `gradient` returns a frame or a dict, it is matched by name.
+
+        Example:
+            >>> no_drag = KnownBoundary.from_frame({"drag": 0.0}, lambda x: x["speed"] * x["time"])
+        """
+        boundary = cls(fixed, 0.0, wrt, error)
+        boundary.function = KnownFunction(value, boundary.function.name, "frame", gradient)
+        return boundary
+
+    def sampled(self, bounds: ArrayLike, n: int, seed: int = 0) -> BoundarySamples:
+        """`n` well-spread values within the `2 x d` bounds, from one call. Use them in place of a costly boundary.
+
+        About 30 for each free column are nearly as good as the function. Give `bounds` as a frame or a dict if the
+        boundary names its columns.
+
+        Example:
+            >>> KnownBoundary({0: 0.0}, lambda x: torch.sin(x[:, 1])).sampled([[0, 0], [1, 1]], 30)
+            BoundarySamples(30 points)
+        """
+        if self.wrt:
+            raise ValueError(f"{self} gives a derivative, but samples are values. Use Derivatives(X, values, wrt).")
+        require_few_samples(n := as_count(n, "n"))
+        box, names = as_bounds(bounds), column_names(bounds)
+        (boundary,) = resolve_boundaries([self], box.shape[1], names)
+        free = [column for column in range(box.shape[1]) if column not in boundary.fixed]
+        unit = box.new_zeros(n if free else 1, box.shape[1])
+        if free:
+            optimization: Any = "random-cd" if n <= 500 and len(free) > 1 else None
+            design = qmc.LatinHypercube(len(free), scramble=False, rng=seed, optimization=optimization).random(n)
+            unit[:, free] = box.new_tensor(design if n == 1 else (design * n - 0.5) / (n - 1))
+        X = boundary.project(box[0].lerp(box[1], unit))
+        samples = BoundarySamples(X, boundary.function(X, (), box), self.error)
+        samples.names = names
+        return samples
+
+    @property
+    def exact(self) -> bool:
+        return not self.error and self.samples is None
+
+    @property
+    def rank(self) -> tuple:
+        """Where two boundaries meet, the one of lower rank holds."""
+        return self.doubt, self.samples is not None, list(self.fixed.items()), self.wrt
 
     def _check_wrt(self) -> None:
         if not set(self.wrt) <= set(self.fixed):
@@ -78,6 +170,8 @@ class KnownBoundary:
                 f"wrt={self.wrt} names a column that the boundary {self.fixed} does not fix. Derivatives along a "
                 "boundary follow from its values: give those, or differentiate in a fixed column."
             )
+        if any(math.isinf(self.fixed[column]) for column in self.wrt):
+            raise ValueError(f"Every slope vanishes in a limit, so wrt={self.wrt} says nothing. Give the value there.")
 
     def project(self, X: Tensor) -> Tensor:
         """The `... x d` points `X`, moved straight onto the boundary."""
@@ -91,24 +185,34 @@ class KnownBoundary:
 
     def __repr__(self) -> str:
         known = "<function>" if self.function.constant is None else self.function.constant
-        return f"KnownBoundary({self.fixed}, {known}" + (f", wrt={self.wrt})" if self.wrt else ")")
+        return f"KnownBoundary({self.fixed}, {known}{f', wrt={self.wrt}' * bool(self.wrt)}{self._options()})"
 
-
-def resolve_boundaries(
-    boundaries: KnownBoundary | Iterable[KnownBoundary], dim: int | None, names: Names = None
-) -> tuple[KnownBoundary, ...]:
-    """Copies of the boundaries, with columns as sorted indices and nothing remembered."""
-    resolved = []
-    for number, boundary in enumerate(boundaries if isinstance(boundaries, Iterable) else [boundaries]):
-        if not isinstance(boundary, KnownBoundary):
-            raise TypeError(f"Boundary {number} is {boundary!r}. Wrap it: KnownBoundary({{column: value}}, function).")
-        label = f"Boundary {number}"
-        indexed = copy.copy(boundary)
-        indexed.fixed = dict(sorted((column_index(c, label, dim, names), at) for c, at in boundary.fixed.items()))
-        if len(indexed.fixed) < len(boundary.fixed):
-            raise ValueError(f"{label} fixes one column twice, by name and by index: {boundary.fixed}. Keep one.")
-        indexed.wrt = tuple(sorted(column_index(c, label, dim, names) for c in boundary.wrt))
-        indexed.function = copy.copy(boundary.function)
+    def resolved(self, dim: int | None, names: Names, label: str) -> KnownBoundary:
+        indexed = copy.copy(self)
+        indexed.fixed = dict(sorted((column_index(c, label, dim, names), at) for c, at in self.fixed.items()))
+        if len(indexed.fixed) < len(self.fixed):
+            raise ValueError(f"{label} fixes one column twice, by name and by index: {self.fixed}. Keep one.")
+        indexed.wrt = tuple(sorted(column_index(c, label, dim, names) for c in self.wrt))
+        indexed.function = self.function.for_columns(names)
         indexed._check_wrt()
-        resolved.append(indexed)
+        return indexed
+
+
+def resolve_boundaries(boundaries: Any, dim: int | None, names: Names = None) -> tuple[Any, ...]:
+    """Copies of the boundaries and samples, with columns as sorted indices and nothing remembered."""
+    resolved: list[Any] = []
+    is_list = isinstance(boundaries, Iterable) and not hasattr(boundaries, "shape")
+    for number, boundary in enumerate(boundaries if is_list else [boundaries]):
+        if isinstance(boundary, BoundarySamples):
+            resolved.append(boundary.resolved(dim, names))
+        elif isinstance(boundary, KnownBoundary):
+            resolved.append(boundary.resolved(dim, names, f"Boundary {number}"))
+        else:
+            raise TypeError(
+                f"Boundary {number} is a {type(boundary).__name__}. Wrap it: KnownBoundary({{column: value}}, "
+                f"function). {_OTHER_SHAPES}"
+            )
+    require_few_samples(sum(len(each.X) for each in resolved if isinstance(each, BoundarySamples)))
+    for slot, each in enumerate(each for each in resolved if each.error):
+        each.slot = slot
     return tuple(resolved)

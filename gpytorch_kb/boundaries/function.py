@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from gpytorch_kb.boundaries.differences import Differences
-from gpytorch_kb.inputs import Wrt, as_array, as_tensor
+from gpytorch_kb.inputs import Names, Wrt, as_array, as_tensor, in_column_order
 
 REMEMBERED_ROWS = 50_000
 Trace = tuple[Tensor, Tensor]
@@ -26,16 +28,21 @@ class KnownFunction:
     """A number or a function of raw input rows, with derivatives of any order.
 
     It is not a module and it deep-copies to itself, so the user's callable is never copied,
-    trained or cast. The callable gets its own copy of each batch of rows.
+    trained or cast. The callable gets its own copy of each batch of rows, as a "tensor", an "array" or a "frame".
     """
 
-    def __init__(self, value: Any, name: str, numpy: bool = False, gradient: Callable | None = None) -> None:
-        self.name, self._numpy, self._gradient = name, numpy, gradient
+    _names: Names = None
+
+    def __init__(self, value: Any, name: str, takes: str = "tensor", gradient: Callable | None = None) -> None:
+        self.name, self._takes, self._numpy, self._gradient = name, takes, takes != "tensor", gradient
         self._callable = value if callable(value) else None
         self.constant: float | None = None
         if not callable(value):
             if value is None or isinstance(value, str) or np.size(value) != 1 and np.shape(value) != (1,):
-                raise TypeError(f"{name} is {value!r}. Give one number, or a function from (m, d) rows to m values.")
+                raise TypeError(
+                    f"{name} is a {type(value).__name__}. Give one number, or a function from (m, d) rows to m values. "
+                    "For a table of values, use BoundarySamples(X, y)."
+                )
             self.constant = as_tensor(value, name).item()
         if gradient is not None and not callable(gradient):
             raise TypeError(f"gradient is {gradient!r}. Give a function from (m, d) rows to (m, d) gradients.")
@@ -47,6 +54,17 @@ class KnownFunction:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_remembered": {}, "_surveyed": None}
+
+    def for_columns(self, names: Names) -> KnownFunction:
+        """A copy that remembers nothing, for rows with these columns."""
+        bound = copy.copy(self)
+        bound._names = names or self._names
+        if self._takes == "frame" and self.constant is None and bound._names is None:
+            raise ValueError(
+                f"{self.name} takes a data frame, but the inputs have no names. Give train_X or bounds as a frame, or "
+                "use KnownBoundary.from_numpy."
+            )
+        return bound
 
     def __call__(
         self, X: Tensor, wrt: Wrt, box: Tensor, free: Sequence[int] | None = None, remember: bool = False
@@ -82,16 +100,19 @@ class KnownFunction:
         return self._surveyed[0].error(wrt)
 
     def _run(self, function: Any, X: Tensor, shape: tuple[int, ...]) -> Tensor:
+        rows: Any = X.detach().cpu().numpy().copy() if self._numpy else X.clone(memory_format=torch.contiguous_format)
+        if self._takes == "frame":
+            rows = importlib.import_module("pandas").DataFrame(rows, columns=self._names, copy=False)
         try:
-            result = function(
-                X.detach().cpu().numpy().copy() if self._numpy else X.clone(memory_format=torch.contiguous_format)
-            )
+            result = function(rows)
         except Exception as error:
             error.add_note(
                 f"{self.name} raised this on {len(X)} float64 rows of {X.shape[1]} columns. It must map an (m, d) "
-                "tensor to m values; for a NumPy function use KnownBoundary.from_numpy."
+                f"{self._takes} to m values; for NumPy use KnownBoundary.from_numpy, and for names from_frame."
             )
             raise
+        if self._takes == "frame" and len(shape) == 2:  # A column that is left out is fixed, or is differenced.
+            result = in_column_order(result, f"The gradient of {self.name}", self._names, partial=True)
         if result is None:
             raise TypeError(f"{self.name} returned None. It must return one value per row.")
         if not isinstance(result, Tensor):
@@ -185,7 +206,8 @@ class KnownFunction:
             row = (~values.isfinite()).nonzero()[0, 0]
             raise ValueError(
                 f"{self.name} has no finite {'derivative' if differentiated else 'value'} at {X[row].tolist()}. It "
-                "must be finite wherever the inputs project onto it, where boundaries meet too: return its limit there."
+                "must be finite wherever the inputs project onto it, where boundaries meet too: return its limit "
+                "there. If it is known on only a part, use BoundarySamples(X, y)."
             )
         return values
 

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from gpytorch_kb.boundaries.boundary import KnownBoundary
+from gpytorch_kb.boundaries.samples import BoundarySamples
 from gpytorch_kb.inputs import Wrt
 
 MAX_PROJECTIONS = 20_000
@@ -40,6 +41,11 @@ class Projection(NamedTuple):
     boundary: Any
 
 
+def _precedence(boundary: KnownBoundary) -> tuple:
+    """The greatest gives a corner. The least exact must, so that it cancels on the others. Else the cheapest does."""
+    return () if boundary.exact else boundary.rank, boundary.function.constant is not None, len(boundary.wrt)
+
+
 @dataclass
 class Group:
     """Blocks, and for each boundary among them the site it takes in each block that it fixes."""
@@ -55,14 +61,14 @@ class Group:
 
     @cached_property
     def owners(self) -> np.ndarray:
-        """For each grid point, the boundary that knows it with the least differentiating, or -1."""
+        """For each grid point, the boundary that gives it, or -1. See `_precedence`."""
         if math.prod(self.shape) > MAX_GRID:
             raise ValueError(
                 f"These overlapping boundaries span a grid of {math.prod(self.shape):,} projections per point, past "
                 f"the limit of {MAX_GRID:,}. Keep the most informative boundaries, and add isolated points as runs."
             )
         owners = np.full(self.shape, -1)
-        for number in sorted(range(len(self.takes)), key=lambda number: len(self.boundaries[number].wrt)):
+        for number in sorted(range(len(self.takes)), key=lambda number: _precedence(self.boundaries[number])):
             takes = self.takes[number]
             owners[tuple(takes[b] + 1 if b in takes else slice(None) for b in range(len(self.blocks)))] = number
         return owners
@@ -100,13 +106,16 @@ class Layout:
     """A set of boundaries, sorted into groups.
 
     Args:
-        boundaries: Boundaries with their columns as indices.
+        stated: Boundaries and samples, with their columns as indices.
         separate: Whether each column is a block of its own, as it must be if each has its own factor.
     """
 
-    def __init__(self, boundaries: Sequence[KnownBoundary], separate: bool = False) -> None:
-        self.given = tuple(boundaries)
-        self.boundaries = _essential(boundaries)
+    def __init__(self, stated: Sequence[KnownBoundary | BoundarySamples], separate: bool = False) -> None:
+        self.stated, self.separate = tuple(stated), separate
+        self.given = tuple(each for each in stated if isinstance(each, KnownBoundary))
+        self.samples = tuple(each for each in stated if isinstance(each, BoundarySamples))
+        self.boundaries = _essential(self.given)
+        self.approximate = [boundary for boundary in self.boundaries if not boundary.exact]
         self.groups = _groups(self.boundaries, separate)
         self.blocks = [block for group in self.groups for block in group.blocks]
         levels = {boundary.function.constant for boundary in self.boundaries if not boundary.wrt} or {0.0}
@@ -114,6 +123,15 @@ class Layout:
         self.level: float | None = levels.pop() if flat else None
         """The one number that agrees with every boundary, if there is one. It needs no projections."""
         self.require_within_limit(constant_trend=True)
+
+    @property
+    def originals(self) -> tuple[Any, ...]:
+        """What the user gave, with samples in place of the boundaries that emulate them."""
+        return tuple(getattr(each, "samples", None) or each for each in self.stated)
+
+    @cached_property
+    def emulated_samples(self) -> int:
+        return sum(len(boundary.samples.X) for boundary in self.boundaries if boundary.samples)
 
     def require_covered(self, columns: Collection[int]) -> None:
         if missing := sorted({column for block in self.blocks for column in block.columns}.difference(columns)):
@@ -138,8 +156,7 @@ class Layout:
             if parts := [part for part in choice if part]:
                 fixed = {column: at for part in parts for column, at in part.fixed.items()}
                 wrt = tuple(sorted(column for part in parts for column in part.wrt))
-                cheapest = max(parts, key=lambda p: (p.boundary.function.constant is not None, len(p.boundary.wrt)))
-                combined.append(Projection(fixed, wrt, cheapest.boundary))
+                combined.append(Projection(fixed, wrt, max((part.boundary for part in parts), key=_precedence)))
         return combined
 
 
@@ -147,14 +164,22 @@ def _site(boundary: KnownBoundary, columns: Sequence[int]) -> Site:
     return Site(tuple(boundary.fixed[c] for c in columns), tuple(c for c in boundary.wrt if c in columns))
 
 
+def contains(outer: KnownBoundary, inner: KnownBoundary) -> bool:
+    return all(column in inner.fixed and _site(outer, [column]) == _site(inner, [column]) for column in outer.fixed)
+
+
 def _essential(boundaries: Sequence[KnownBoundary]) -> list[KnownBoundary]:
     """The boundaries that no other contains, in an order that does not depend on the order given."""
-    kept: dict[frozenset, KnownBoundary] = {}
-    for boundary in sorted(boundaries, key=lambda b: (len(b.fixed), list(b.fixed.items()), b.wrt)):
-        sites = frozenset((column, _site(boundary, [column])) for column in boundary.fixed)
-        if not any(other <= sites for other in kept):
-            kept[sites] = boundary
-    return list(kept.values())
+    kept: list[KnownBoundary] = []
+    for boundary in sorted(boundaries, key=lambda b: (len(b.fixed), list(b.fixed.items()), b.wrt, b.doubt)):
+        if not (around := [other for other in kept if contains(other, boundary)]):
+            kept.append(boundary)
+        elif all(other.doubt > boundary.doubt for other in around):
+            raise ValueError(
+                f"{boundary} lies within {around[0]}, which is less exact. Give the first as samples, with "
+                ".sampled(bounds, n)."
+            )
+    return kept
 
 
 def _groups(boundaries: list[KnownBoundary], separate: bool) -> list[Group]:

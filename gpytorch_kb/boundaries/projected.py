@@ -1,9 +1,10 @@
 """Values at the projections of points onto the boundaries. None depends on a hyperparameter."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ def without(wrt: Wrt, taken: Wrt) -> Wrt:
     return tuple(sorted((Counter(wrt) - Counter(taken)).elements()))
 
 
+class Known(Remembered):
+    """The jet of a set of boundaries at some points. `memo` keeps whatever else has been found out about them."""
+
+    def __init__(self, boundaries: "BoundarySet", X: Tensor, **options: Any) -> None:
+        super().__init__(partial(boundaries.known, X, **options))
+        self.boundaries, self.memo = boundaries, dict[Any, Any]()
+
+
 class BoundarySet:
     """Evaluates functions at each point and then at its `J` projections, in as few calls as possible.
 
@@ -40,6 +49,7 @@ class BoundarySet:
         self.places = [self._as_points([dict(enumerate(places))]) for places in ranked]
         """`1 x d` rows that together hold each column's sites, and otherwise NaN."""
         self.fixed_columns = sorted({column for site in sites for column in site})
+        self.infinite = [boundary for boundary in layout.boundaries if any(map(math.isinf, boundary.fixed.values()))]
         self._plans: dict[tuple[Wrt, bool], Any] = {}
 
     def _as_points(self, places: list[dict[int, float]]) -> Tensor:
@@ -69,9 +79,19 @@ class BoundarySet:
             values.append(known_on(boundary, points, needed, self.limits if limits is None else limits, remember))
         return torch.cat(values)[order].movedim(0, -1)
 
-    def jet(self, X: Tensor, **options: Any) -> Callable[[Wrt], Tensor]:
-        """`known` as a function of the derivative, which calls the boundaries at most once for each."""
-        return Remembered(partial(self.known, X, **options))
+    def jet(self, X: Tensor, present: Known | None = None, **options: Any) -> Known:
+        """`known` as a function of the derivative, which calls the boundaries once for each. `present` may be it."""
+        return present if present and present.boundaries is self else Known(self, X, **options)
+
+    @cached_property
+    def firmer(self) -> list["BoundarySet"]:
+        """For each approximate boundary, those of lower rank, on which its error must vanish."""
+        layout = self.layout
+        each = (
+            [KnownBoundary(b.fixed, 0.0, b.wrt) for b in layout.boundaries if b.rank < a.rank]
+            for a in layout.approximate
+        )
+        return [BoundarySet(Layout(boundaries), self.limits) for boundaries in each]
 
     def free_in(self, wrt: Wrt) -> Tensor:
         """Which of the `1 + J` projections leave every column of the derivative as it is."""

@@ -59,9 +59,9 @@ class EvidenceSamples:
 
     def _terms(self, prior: Prior, batch_dims: int) -> tuple[Tensor, Tensor, Tensor]:
         """The boundaries lead the batch dimensions, of which the prior has `batch_dims`."""
-        index, base = (slice(None), *[None] * batch_dims), replace(prior, boundaries=None).kernel
+        index, base = (slice(None), *[None] * batch_dims), replace(prior, boundaries=None, errors=())
         rows = base.locate([Segment(self.points[index])])
-        covariance = base.covariance(rows, rows, None)
+        covariance = base.joined(rows, rows, None)
         return density_terms([covariance], 1e-10 * covariance.diagonal(dim1=-2, dim2=-1), self._columns[index])
 
     def log_likelihood(self, prior: Prior, batch_dims: int = 0) -> Tensor | float:

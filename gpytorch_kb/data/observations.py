@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ BESIDE = 5e-3
 """A run within this share of the box's width of a boundary may be found to disagree with it."""
 RESOLUTION = 1e-10
 """No observation is taken to be more precise than this share of its typical size."""
+FITTED_SAMPLES = 12
+"""For each input, and for at least four: how many of a set of samples steer a fit."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Observations:
     beside: Tensor
     level: Tensor
     """The value of the row's run, or NaN."""
+    source: Tensor
+    """The index of the row's `BoundarySamples`, or -1."""
+    spare: Tensor
+    """Whether it is a sample that a fit does without."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -56,6 +63,16 @@ class Observations:
     @property
     def from_gradients(self) -> Tensor:
         return (self.run >= 0) & (self.kind > 0)
+
+    @property
+    def run_values(self) -> Tensor:
+        return (self.source < 0) & (self.kind == 0)
+
+    @property
+    def layer(self) -> Tensor:
+        """The order in which the rows are assimilated. Samples that share an error stay together."""
+        exact = self.beside.new_tensor([not each.error for each in self.boundaries.layout.samples] + [True])
+        return (self.beside + 2 * self.spare) * exact[self.source]
 
     @cached_property
     def rows(self) -> Rows:
@@ -70,23 +87,26 @@ class Observations:
                 segments.append(Segment(shared(piece, segments), wrt))
         return with_known(segments, self.boundaries)
 
-    def assimilated(self, process: Process, values: Tensor, noises: Tensor) -> Posterior:
-        """Condition a process on these rows: first those away from the boundaries, then those beside them.
+    def assimilated(self, process: Process, values: Tensor, noises: Tensor, shared: Tensor | None) -> Posterior:
+        """Condition a process on these rows: those away from the boundaries, those beside them, and spare samples.
 
         Beside a boundary the prior variance is tiny, so a solver's small error would pass for a huge slope.
-        If any such row disagrees with it, those of its kind get the largest error as a standard deviation.
+        So would the rounding of dense samples. If any such row disagrees with the earlier ones, those of its
+        kind get the largest error as a standard deviation.
         """
-        posterior = as_posterior(process)
-        for beside in (False, True):
-            if len(part := self[chosen := self.beside == beside]):
+        posterior, layers = as_posterior(process), self.layer
+        for layer in layers.unique().tolist():
+            if len(part := self[chosen := layers == layer]):
                 moments, noise = posterior.at(part.rows), noises[chosen]
-                if beside and posterior.layers:
+                if layer and posterior.layers:
                     gaps = values[chosen] - moments.mean
                     squares = gaps.square() * disagrees(gaps, moments.variance + noise)
                     noise = (
                         noise + gaps.new_zeros(len(self.wrts)).scatter_reduce(0, part.kind, squares, "amax")[part.kind]
                     )
-                posterior = posterior.given(moments, values[chosen], noise)
+                posterior = posterior.given(
+                    moments, values[chosen], noise, None if layer or shared is None else shared[chosen][:, chosen]
+                )
         # Each layer costs a little on every prediction, and merging copies the whole factor.
         return posterior if 1 < len(posterior.layers) < 5 and posterior.size > 1000 else posterior.merged()
 
@@ -97,38 +117,47 @@ class RepeatsDiffer(ValueError):
 
 def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations:
     layout, levels = boundaries.layout, torch.nn.functional.pad(runs.Y, (0, 1), value=torch.nan)
-    numbers, exact = torch.arange(len(runs.X), device=runs.X.device), torch.zeros_like(runs.Y)
-    sources: dict[Wrt, list[tuple[Tensor, ...]]] = defaultdict(list)
-    sources[()].append((runs.X, runs.Y, runs.variance, numbers))
+    numbers = torch.arange(len(runs.X), device=runs.X.device)
+    groups: dict[Wrt, list[tuple[Tensor, ...]]] = defaultdict(list)
+
+    def add(wrt: Wrt, X: Tensor, values: Tensor, variance: Tensor, run: Any = None, source: int = -1) -> None:
+        none = numbers.new_full(values.shape, -1)
+        order = torch.from_numpy(np.random.default_rng(0).permutation(len(X))) if source >= 0 else none
+        spare = order.to(none) >= FITTED_SAMPLES * max(4, boundaries.dim)
+        groups[wrt].append((X, values, variance, none if run is None else run, none + 1 + source, spare))
+
+    add((), runs.X, runs.Y, runs.variance, numbers)
     for column in (~runs.gradients.isnan()).any(0).nonzero().flatten().tolist():
-        sources[column,].append((runs.X, runs.gradients[:, column], exact, numbers))
+        add((column,), runs.X, runs.gradients[:, column], torch.zeros_like(runs.Y), numbers)
     for extra in runs.derivatives:
-        sources[extra.wrt].append((extra.X, extra.values, extra.variance, numbers.new_full(extra.values.shape, -1)))
+        add(extra.wrt, extra.X, extra.values, extra.variance)
+    for source, samples in enumerate(layout.samples):
+        y = samples.y.to(runs.Y)
+        add((), samples.X.to(y), y, torch.full_like(y, torch.nan if samples.error else 0.0), source=source)
     parts = []
-    for kind, (wrt, found) in enumerate(sources.items()):
-        points, values, variance, run = (torch.cat(column) for column in zip(*found, strict=True))
+    for kind, (wrt, found) in enumerate(groups.items()):
+        points, values, variance, run, source, spare = (torch.cat(column) for column in zip(*found, strict=True))
         offset = _offset_from_known(points, values, variance, wrt, layout, scales)
         typical = scales.of_derivative(wrt)
         keep = ~values.isnan() & (offset > 0)
         values = _merge_repeats(points, values, keep & (variance == 0), keep, typical)
         floor = torch.full_like(values, (RESOLUTION * typical) ** 2)
         beside = offset < min(BESIDE, 4 * BESIDE / max(1, len(layout.boundaries)))
-        parts.append(
-            [
-                part[keep]
-                for part in (
-                    torch.full_like(run, kind),
-                    points,
-                    values,
-                    variance,
-                    floor,
-                    run,
-                    beside,
-                    levels[run].where(bool(wrt) & keep, values),
-                )
-            ]
+        kinds, level = torch.full_like(run, kind), levels[run].where(bool(wrt) & keep, values)
+        columns = (
+            kinds,
+            points,
+            values,
+            variance.masked_fill(source >= 0, 0.0),
+            floor,
+            run,
+            beside,
+            level,
+            source,
+            spare,
         )
-    return Observations(boundaries, tuple(sources), *(torch.cat(column) for column in zip(*parts, strict=True)))
+        parts.append([column[keep] for column in columns])
+    return Observations(boundaries, tuple(groups), *(torch.cat(column) for column in zip(*parts, strict=True)))
 
 
 def _offset_from_known(
@@ -137,9 +166,9 @@ def _offset_from_known(
     """Each row's distance from a boundary that would make it redundant. Rows right on one must agree with it."""
     nearest = torch.full_like(values, torch.inf)
     for boundary in layout.boundaries:
-        if restrict(wrt, tuple(boundary.fixed)) != boundary.wrt:
+        if restrict(wrt, tuple(boundary.fixed)) != boundary.wrt or boundary.error:
             continue
-        offset = boundary.offset(points, scales.width)
+        offset = boundary.offset(points, scales.width) + 1e-100 * (not boundary.exact)  # Samples leave gaps.
         nearest = nearest.minimum(offset)
         on = ((offset == 0) & ~values.isnan() & ~variance.isnan()).nonzero()[:, 0]
         known = known_on(boundary, points[on], without(wrt, boundary.wrt), scales.bounds)
@@ -149,7 +178,8 @@ def _offset_from_known(
             raise ValueError(
                 f"The run at {points[on[row]].tolist()} lies on {boundary} and disagrees with it: the "
                 f"{f'derivative wrt={wrt}' if wrt else 'value'} is {values[on[row]]:.9g}, but the boundary gives "
-                f"{known[row]:.9g}. Check the boundary's function and units, or state the run's noise."
+                f"{known[row]:.9g}. Check the boundary's function and units, state the run's noise, or give the "
+                'boundary error="infer".'
             )
     return nearest
 

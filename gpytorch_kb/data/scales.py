@@ -1,5 +1,6 @@
 """The sizes of a problem. The fit and every tolerance are relative to them, so that units do not matter."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary
+from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.inputs import Wrt
 
@@ -22,6 +24,8 @@ class Scales(NamedTuple):
     bounds_stated: bool
     run_count: int
     """How many runs these scales come from."""
+    errors: int = 0
+    """How many boundaries and sets of samples have an error."""
 
     @property
     def width(self) -> Tensor:
@@ -38,15 +42,20 @@ def _with_room(box: Tensor) -> Tensor:
     return torch.stack([box[0] - margin, box[1] + margin])
 
 
-def boxes(sites: Tensor, boundaries: Sequence[KnownBoundary], bounds: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The `bounds` and the `box`, from the `n x d` points observed."""
+def boxes(sites: Tensor, layout: Layout, bounds: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The `bounds` and the `box`, from the `n x d` points observed, or if they are few from the samples too."""
     if bounds is not None:
         return bounds, torch.stack(torch.cat([bounds, sites]).aminmax(dim=0))
+    boundaries = layout.given
+    for samples in (*layout.samples, *(b.samples for b in boundaries if b.samples)) if len(sites) <= 4 else ():
+        sites = torch.cat([sites, samples.X[samples.X.isfinite().all(1)].to(sites)])
     box = (
         torch.stack(sites.aminmax(dim=0)) if len(sites) else sites.new_tensor([[0.0], [1.0]]).repeat(1, sites.shape[1])
     )
     bounds, (lower, upper) = box.clone(), box.clone()
     for column, at in (item for boundary in boundaries for item in boundary.fixed.items()):
+        if math.isinf(at):
+            continue
         width = upper[column] - lower[column]
         distant = len(sites) > 4 and width > 0 and not lower[column] - width <= at <= upper[column] + width
         for grown in [bounds] if distant else [bounds, box]:
@@ -61,7 +70,7 @@ def level_and_spread(
     """From the runs; failing that from the boundaries too, then the derivatives; failing all, 0 for both."""
     informative = ~runs.Y.isnan()
     for boundary in boundaries:
-        informative &= bool(boundary.wrt) | (boundary.offset(runs.X, width) > 0)
+        informative &= bool(boundary.wrt or not boundary.exact) | (boundary.offset(runs.X, width) > 0)
     values = runs.Y[informative].unique()
     pooled = torch.cat([values, sampled])
     level = (values if len(values) > 2 else pooled).mean().nan_to_num(0.0).item()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownFunction
@@ -53,10 +54,13 @@ class TrainingData:
         trend = trend if isinstance(trend, str | KnownFunction) else KnownFunction(trend, "The trend")
         boundaries, stated = layout.given, bounds is not None
         layout.require_within_limit(trend != "linear" if isinstance(trend, str) else trend.constant is not None)
-        bounds, box = boxes(runs.sites, boundaries, bounds)
+        bounds, box = boxes(runs.sites, layout, bounds)
         samples = EvidenceSamples(layout.boundaries, box, bounds)
-        level, seen = level_and_spread(runs, boundaries, samples.levels, box[1] - box[0])
-        scales = Scales(bounds, box, level, seen or max(spread, 1e-6 * abs(level)), stated, len(runs.X))
+        level, seen = level_and_spread(
+            runs, boundaries, torch.cat([samples.levels, *(s.y.to(box) for s in layout.samples)]), box[1] - box[0]
+        )
+        errors = sum(bool(each.error) for each in layout.stated)
+        scales = Scales(bounds, box, level, seen or max(spread, 1e-6 * abs(level)), stated, len(runs.X), errors)
         require_agreement(boundaries, samples.probes, bounds, scales.spread)
         data = cls(runs, BoundarySet(layout, bounds), trend, scales, samples, names, new_variance)
         len(data.observations)  # Runs that contradict each other or a boundary are refused at once.
@@ -93,6 +97,19 @@ class TrainingData:
     def without_boundaries(self) -> TrainingData:
         return self.at_scales(self.runs, Layout([]), self.stated_trend, self.scales, self.names, self.new_variance)
 
+    @cached_property
+    def _trusted(self) -> TrainingData | None:
+        kept = [each for each in self.layout.stated if each.error != "infer" or each in self.layout.samples]
+        if len(kept) == len(self.layout.stated):
+            return None
+        layout = Layout(kept, self.layout.separate)
+        return self.at_scales(self.runs, layout, self.stated_trend, self.scales, self.names, self.new_variance)
+
+    @property
+    def trusted(self) -> TrainingData:
+        """Without the boundaries whose error is inferred, since they may be plain wrong."""
+        return self._trusted or self
+
     @property
     def layout(self) -> Layout:
         return self.boundaries.layout
@@ -104,8 +121,8 @@ class TrainingData:
     @cached_property
     def fitted_observations(self) -> Observations:
         """Rows beside a boundary do not steer a fit, since they may disagree with it, unless they are most of them."""
-        away = self.observations[~self.observations.beside]
-        return away if 2 * len(away) >= len(self.observations) else self.observations
+        rows = self.observations[~self.observations.spare]
+        return away if 2 * len(away := rows[~rows.beside]) >= len(rows) else rows
 
     @cached_property
     def trend(self) -> Trend:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb import storage
-from gpytorch_kb.boundaries import KnownBoundary, signature
+from gpytorch_kb.boundaries import signature
 from gpytorch_kb.inputs import Names
 
 KIND, VERSION = "gpytorch_kb checkpoint", 2
@@ -30,7 +30,7 @@ class Ledger:
     """The entries are in the order in which their runs start. The arguments identify the starting model."""
 
     def __init__(
-        self, start: dict[str, Tensor], names: Names, boundaries: Sequence[KnownBoundary], probes: Tensor
+        self, start: dict[str, Tensor], names: Names, boundaries: Sequence[Any], probes: Tensor
     ) -> None:
         self._boundaries, signatures = boundaries, signature.of_boundaries(boundaries, probes, start["bounds"])
         self._owner: dict[str, Any] = {"start": start, "names": names, "boundaries": signatures}

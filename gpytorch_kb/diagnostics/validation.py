@@ -99,7 +99,7 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
         raise ValueError(
             "Leaving one out needs two values in train_Y off the boundaries, and more rows than trend coefficients."
         )
-    rows = observations[observations.beside.argsort(stable=True)]
+    rows = observations[observations.layer.argsort(stable=True)]
     place = np.unique(torch.cat([runs.X, rows.points]).cpu().numpy() + 0.0, axis=0, return_inverse=True)[1]
     of_run, of_row = torch.from_numpy(place).to(rows.run).split([len(runs.X), len(rows)])
     # A derivative that was given apart from the runs goes with a run at its point, if there is one.

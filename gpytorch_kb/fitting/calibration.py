@@ -9,11 +9,11 @@ from torch import Tensor
 
 from gpytorch_kb.data.observations import RESOLUTION
 from gpytorch_kb.data.scales import Scales
-from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters
+from gpytorch_kb.fitting.hyperparameters import NOISES, Calibration, Hyperparameters
 from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.kernels.rows import Rows
 from gpytorch_kb.processes.gaussian import FIT_NUGGET
-from gpytorch_kb.processes.posterior import Posterior, condition
+from gpytorch_kb.processes.posterior import Posterior
 
 MOST_MEMBERS = 4
 LEAST_WEIGHT = 0.02
@@ -33,7 +33,9 @@ def conditioned(search: Search, hyper: Hyperparameters) -> Posterior:
     data, rows, output = search.likelihood.data, search.likelihood.observations, hyper.output(search.likelihood.data)
     values, gains = hyper.latent(rows, rows.rows, output)
     prior = Posterior(hyper.prior(data, hyper.variance, output), nugget=FIT_NUGGET)
-    return condition(prior, rows.rows, values, hyper.noise(data, rows) * gains**2)
+    return prior.given(
+        prior.at(rows.rows), values, hyper.noise(data, rows) * gains**2, hyper.shared_errors(rows, gains)
+    )
 
 
 def _left_out_error(search: Search, hyper: Hyperparameters, latent: Posterior) -> Tensor:
@@ -45,7 +47,8 @@ def _left_out_error(search: Search, hyper: Hyperparameters, latent: Posterior) -
     if not hyper.is_plain:
         predicted = hyper.output(search.likelihood.data).raw(rows.rows[0], lambda wrt: predicted)[0](())
     floor = (RESOLUTION * search.likelihood.data.scales.spread) ** 2
-    return (predicted - rows.values[:count]).square().nanmean(-1) + floor
+    counted = rows.run_values[:count] if rows.run_values.any() else slice(None)
+    return (predicted - rows.values[:count])[..., counted].square().nanmean(-1) + floor
 
 
 def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> list[Candidate]:
@@ -58,6 +61,9 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
         (layer,), trend = latent.layers, latent.trend
         squares = (layer.residual - (layer.basis @ trend.coefficients[..., None])[..., 0]).square().sum(-1)
         counts = (latent.size - trend.rank).expand(squares.shape)
+        if search.likelihood.samples is not None:
+            squares, _, counts, variance = search.likelihood.terms(hyper)
+            squares, counts = squares / variance, counts.expand(squares.shape)
         # Dividing by count - 2 gives the variance of the Student-t posterior (Stephenson 2008, section 2.2).
         ratios = squares / (counts - 2).clamp_min(1) + (RESOLUTION * data.scales.spread) ** 2 / hyper.variance
         ratios = ratios if search.profile else torch.ones_like(ratios)
@@ -66,10 +72,7 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
         each = zip(numbers, ratios.reshape(-1), counts.reshape(-1).tolist(), checks, strict=True)
         for number, ratio, count, check in each:
             own = candidates[number].hyper
-            scaled = {
-                name: ratio * own.values[name]
-                for name in own.values.keys() & {"outputscale", "noise", "gradient_noise"}
-            }
+            scaled = {name: ratio * own.values[name] for name in own.values.keys() & {"outputscale", "error", *NOISES}}
             calibration = Calibration(optimism(candidates[number].unknowns, count), search.profile)
             own = replace(own.updated(**scaled), calibration=calibration)
             done[number] = candidates[number]._replace(hyper=own, left_out=check * calibration.variance_factor)

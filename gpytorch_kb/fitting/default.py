@@ -12,7 +12,7 @@ import torch
 from gpytorch_kb.data.observations import Observations, RepeatsDiffer
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.calibration import MOST_MEMBERS, assessed, humbled, weighted
-from gpytorch_kb.fitting.hyperparameters import UNBOUNDED, Calibration, Hyperparameters, declarations
+from gpytorch_kb.fitting.hyperparameters import NOISES, UNBOUNDED, Calibration, Hyperparameters, declarations
 from gpytorch_kb.fitting.noise import noticed, twins
 from gpytorch_kb.fitting.objective import Likelihood
 from gpytorch_kb.fitting.pool import FitOptions, Pool
@@ -29,7 +29,6 @@ WARM_EVALUATIONS = 6
 SCREENING_ROWS = 250
 SCARCE = 12
 """Up to this many rows, the boundaries' samples help to shape the members. With more, they only make them too sure."""
-NOISES = frozenset({"noise", "gradient_noise"})
 
 
 def _stages(observations: Observations) -> list[Observations]:
@@ -60,8 +59,11 @@ class _Fit:
     def search(self, rows: Observations) -> Search:
         free = self.options.free
         fixed_noise = self.stated_noise or bool(self.announced - free - self.options.doubted)
+        stated = [each for each in (*self.data.layout.approximate, *self.data.layout.samples) if each.error != "infer"]
+        fixed_noise |= any(each.error or getattr(each, "samples", None) for each in stated)
+        fixed_noise |= "error" in self.given.values.keys() - free
         if "noise" in self.options.doubted:  # So that a twin's noise applies. The other candidates have none.
-            rows = replace(rows, variance=rows.variance.masked_fill((rows.kind == 0) & (rows.variance == 0), math.nan))
+            rows = replace(rows, variance=rows.variance.masked_fill(rows.run_values & (rows.variance == 0), math.nan))
         scarce = len(rows) <= SCARCE and self.data.samples.informative
         profile = "outputscale" in free and not fixed_noise
         return Search(Likelihood(rows, self.data), self.declared, profile, scarce or not self.shaped)
@@ -114,13 +116,14 @@ class _Fit:
     def finished(self, members: list[Candidate], others: Sequence[Hyperparameters]) -> list[Hyperparameters]:
         if not math.isfinite(members[0].risk):
             raise FloatingPointError("No GP could be fitted to these data. Check them for extreme values.")
-        rows = len(self.data.fitted_observations) if members[0].unknowns else math.inf
+        rows = max(1, int((self.data.fitted_observations.source < 0).sum())) if members[0].unknowns else math.inf
         hypers = humbled(members, self.data.scales, rows)
         # A later run may not suit a map of the output, as a negative one does not suit a logarithm.
         reserve = [replace(hyper, weight=0.0) for hyper in others if hyper.is_plain][:1]
         return hypers if any(hyper.is_plain for hyper in hypers) else hypers + reserve
 
-    def afresh(self) -> list[Hyperparameters]:
+    def afresh(self) -> tuple[list[Candidate], list[Hyperparameters]]:
+        """The members, and all that were tried, best first."""
         first, *later = _stages(self.data.fitted_observations)
         search = self.search(first)
         found = self.contest(search, self.starts(search, self.announced), True, EVALUATIONS, 1.0)
@@ -129,13 +132,24 @@ class _Fit:
             search, few = self.search(rows), len(rows) < 1000
             members = [self.prepared(search, member) for member in members]
             members = self.kept(self.contest(search, members, few, 20 if few else 8, 0.2), len(rows))
-        return self.finished(members, [candidate.hyper for candidate in sorted(found, key=lambda c: c.score)])
+        return members, [candidate.hyper for candidate in sorted(found, key=lambda c: c.score)]
 
-    def warm(self, present: Sequence[Hyperparameters]) -> list[Hyperparameters]:
+    def warm(self, present: Sequence[Hyperparameters]) -> list[Candidate]:
         search = self.search(self.data.fitted_observations)
         members = [self.prepared(search, self.pool.candidate(hyper)) for hyper in present if hyper.weight]
-        found = self.contest(search, members, False, WARM_EVALUATIONS, 0.1)
-        return self.finished(self.kept(found, len(self.data.fitted_observations)), present)
+        return self.contest(search, members, False, WARM_EVALUATIONS, 0.1) if members else []
+
+    def members(self, present: Sequence[Hyperparameters], warm: bool) -> list[Hyperparameters]:
+        """GPs that do without the doubted boundaries compete too, so that a wrong boundary costs little."""
+        own = [hyper for hyper in present if "sceptical" not in hyper.values]
+        found, others = (self.warm(own), present) if warm else self.afresh()
+        if self.shaped and self.data.trusted is not self.data:
+            sceptic = _Fit(self.data.trusted, self.given, self.options)
+            rivals = sceptic.warm([h for h in present if "sceptical" in h.values]) if warm else sceptic.afresh()[0]
+            found += [c._replace(hyper=c.hyper.updated(sceptical=c.hyper.box.new_ones(1))) for c in rivals]
+            noises = NOISES & min(found, key=lambda c: c.score).hyper.values.keys()
+            found = [c for c in found if NOISES & c.hyper.values.keys() == noises]
+        return self.finished(self.kept(found, len(self.data.fitted_observations)), others)
 
     def without_enough_runs(self) -> list[Hyperparameters]:
         """The rows cannot identify a variance, so the boundaries' samples give the scale and the lengthscales."""
@@ -178,8 +192,14 @@ class _Fit:
 def _warn_if_detached(members: Sequence[Hyperparameters], pool: Pool) -> None:
     """Most of the weight may have gone to GPs that leave a face's values within about a hundredth of the box."""
     data = pool.data
-    for column, at in (next(iter(b.fixed.items())) for b in data.layout.boundaries if len(b.fixed) == 1):
-        inwards = 0 if pool.logged[column] else int(at <= pool.box[0, column]) - int(at >= pool.box[1, column])
+    for column, at in (
+        next(iter(b.fixed.items())) for b in data.layout.boundaries if len(b.fixed) == 1 and not b.error
+    ):
+        inwards = (
+            0
+            if pool.logged[column] or pool.limits[column]
+            else int(at <= pool.box[0, column]) - int(at >= pool.box[1, column])
+        )
         steepness = [
             m.values["approach"][column] if "approach" in m.values else 0.6 * inwards * m.values["stretch"][column]
             for m in members
@@ -215,6 +235,6 @@ def estimate(
     elif len(rows) - coefficients <= 2:
         members = fit.without_enough_runs()
     else:
-        members = fit.warm(present) if warm else fit.afresh()
+        members = fit.members(present, warm)
         _warn_if_detached(members, fit.pool)
     return data.with_noise("noise" in members[0].values) if "noise" in options.doubted else data, members

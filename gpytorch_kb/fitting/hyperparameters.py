@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import mul
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,8 +19,10 @@ from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.kernels.families import KERNELS, STATIONARY
 from gpytorch_kb.kernels.product import Slack
-from gpytorch_kb.kernels.rows import Rows, join
+from gpytorch_kb.kernels.rows import Rows, as_pair, join
+from gpytorch_kb.kernels.squeeze import Squeeze
 from gpytorch_kb.kernels.warp import Warp
+from gpytorch_kb.processes.errors import ErrorSizes, discrepancies
 from gpytorch_kb.processes.gaussian import FIT_NUGGET, LEAST_NUGGET
 from gpytorch_kb.processes.mapped import Mapped
 from gpytorch_kb.processes.outputs import BoxCox, Departure, OutputMap
@@ -30,6 +33,7 @@ from gpytorch_kb.processes.trend import Trend
 
 UNBOUNDED = 1e8
 """The factor on a variance that the data say nothing about."""
+NOISES = frozenset({"noise", "gradient_noise", "sample_noise"})
 
 Values = Mapping[str, Tensor]
 
@@ -81,6 +85,10 @@ class Shared(NamedTuple):
         return ((common[..., 0] - self.centre) / self.spread).square() + (z - common).square().sum(-1)
 
 
+def _flat_in_root(z: Tensor) -> Tensor:
+    return -z.sum(-1)
+
+
 WARP_PRIORS = {"stretch": StudentT(3, 1.2), "growth": StudentT(2, 0.2)}
 
 
@@ -92,6 +100,16 @@ def declarations(scales: Scales) -> dict[str, Hyperparameter]:
         # The variance of a run's value; that of a slope, times its column's width squared.
         "noise": Hyperparameter(variance, True, (-30, 2), 3.0, start=-6),
         "gradient_noise": Hyperparameter(variance, True, (-30, 4), 3.0, start=-8),
+        "sample_noise": Hyperparameter(variance, True, (-30, 2), 3.0, start=-10),
+        # Of each error that is inferred: its variance, with a prior that is flat in its root. Its lengthscale.
+        "error": Hyperparameter(variance.repeat(scales.errors), True, (-16, 1), 2.0, _flat_in_root, start=-6),
+        "error_length": Hyperparameter(one.repeat(scales.errors), True, (-2, 2), 0.5, StudentT(5, 0.5)),
+        # 1 for a GP that does without the boundaries whose error is inferred.
+        "sceptical": Hyperparameter(one),
+        # As for Squeeze.
+        "limits": Hyperparameter(width),
+        "tail": Hyperparameter(width, False, (-2, 1.5), 0.4, StudentT(5, 0.6)),
+        "middle": Hyperparameter(width, False, (-1.5, 1.5), 0.3, StudentT(5, 0.6)),
         # A logarithmic warp, or else a rational one, and the growth of the amplitude along it.
         "stretch": Hyperparameter(width, False, (-15, 15), 4.0, WARP_PRIORS["stretch"]),
         "bend": Hyperparameter(width, False, (-5, 5), 1.0, StudentT(3, 0.6)),
@@ -160,32 +178,58 @@ class Hyperparameters:
         """Whether the simulator itself is the GP."""
         return not self.values.keys() & {"power", "departure"}
 
+    def told(self, data: TrainingData) -> TrainingData:
+        """What of the data this GP uses."""
+        return data.trusted if "sceptical" in self.values else data
+
+    @property
+    def squeeze(self) -> Squeeze | None:
+        if (limits := self.values.get("limits")) is None:
+            return None
+        tail, middle = (self.values.get(name, 0 * limits)[..., None, :] for name in ("tail", "middle"))
+        return Squeeze(self.box[0], self.box[1], limits, tail, middle)
+
+    def error_sizes(self, factor: Tensor | float) -> ErrorSizes:
+        """`factor` is that on the outputscale. An inferred error was estimated with it, and so shares it."""
+        inferred, unit = self.values.get("error"), 0.3 * math.sqrt(self.box.shape[1]) * self.box.diff(dim=0)
+        inferred = None if inferred is None else inferred * torch.as_tensor(factor)[..., None]
+        return ErrorSizes(inferred, self.values.get("error_length"), unit)
+
     def output(self, data: TrainingData) -> OutputMap:
-        values, departure = self.values, None
+        values, departure, data = self.values, None, self.told(data)
         if "departure" in values:
-            columns, places = zip(*((b.columns[0], b.sites[0].location[0]) for b in data.layout.blocks), strict=True)
-            at, blank = self.box.new_tensor(places), 0 * self.box[0]
-            far = (self.box[:, columns] - at).gather(0, (self.box[:, columns] - at).abs().argmax(0, keepdim=True))
+            columns = [block.columns[0] for block in data.layout.blocks]
+            at, blank = self.box.new_tensor([b.sites[0].location[0] for b in data.layout.blocks]), 0 * self.box[0]
+            (lower, upper), squeeze = self.box[:, columns], self.squeeze and self.squeeze.on(columns)
+            far, at = torch.where(2 * at > lower + upper, lower, upper), squeeze(at) if squeeze else at
             bend, fade = values.get("approach", blank)[..., None, columns], values.get("fade", blank[:1])[..., None]
-            departure = Departure(data.boundaries, [*columns], Warp(at, far, bend, 0 * at), fade, values["departure"])
+            closeness = Warp(at, far - at, bend, 0 * at, squeeze=squeeze)
+            departure = Departure(data.boundaries, columns, closeness, fade, values["departure"])
         return OutputMap(BoxCox(values["power"], values["anchors"]) if "power" in values else None, departure)
 
     def prior(self, data: TrainingData, scale: Tensor | None = None, output: OutputMap | None = None) -> Prior:
         """The latent process before any run, with variance `scale`, by default 1."""
         values, width = {name: value[..., None, :] for name, value in self.values.items()}, self.box[1] - self.box[0]
-        transform, departure = output or self.output(data)
+        transform, departure = output = output or self.output(data)
+        data = self.told(data)
         if "ridge" in values:
             values["ridge"] = values["ridge"] / width
         if isinstance(self.kernel, str):
             prior = Prior(KERNELS[self.kernel](values, () if departure else data.boundaries.fixed_columns))
         else:
             prior = self.kernel.prior(self.values)
-        if values.keys() & {"stretch", "bend", "growth"}:
+        if values.keys() & {"stretch", "bend", "growth", "limits"}:
             bend, growth = values.get("stretch", values.get("bend", 0 * width)), values.get("growth", 0 * width)
-            prior = prior.warped(Warp(self.box[0], width, bend, growth, self.straight, "stretch" in values))
+            warp = Warp(self.box[0], width, bend, growth, self.straight, "stretch" in values, self.squeeze)
+            prior = prior.warped(warp)
         trend: Any = Trend(data.trend.known, 1, data.trend.box, values["plane"]) if "plane" in values else data.trend
         if departure or transform:  # The flat prior makes the level immaterial, and the latent one is near zero.
             trend = replace(trend, known=0 * trend.known)
+        if data.layout.approximate:
+            own = self.values["outputscale"][..., 0]
+            sizes, variance = self.error_sizes(1.0 if scale is None else scale / own), own if scale is None else scale
+            variance = variance if prior.scale is None else variance * prior.scale
+            prior = replace(prior, errors=discrepancies(data.boundaries, prior, output, sizes, variance))
         prior = prior.scaled(scale).with_trend(trend)
         slack = Slack(values["slack"][..., :1], values["slack"][..., 1:] * width) if "slack" in values else None
         return prior if departure else prior.on_boundaries(data.boundaries, slack, transform)
@@ -196,7 +240,19 @@ class Hyperparameters:
         if "gradient_noise" in self.values:
             per_width = observations.from_gradients * observations.floor / (RESOLUTION * data.scales.spread) ** 2
             noise = noise + self.values["gradient_noise"] * per_width
+        if "sample_noise" in self.values:
+            noise = noise + self.values["sample_noise"] * (observations.source >= 0)
         return noise + observations.floor
+
+    def shared_errors(self, observations: Observations, gains: Any) -> Tensor | None:
+        """The `... x N x N` latent covariance of the errors in samples, if they have any."""
+        found: Any = None
+        for source, samples in enumerate(observations.boundaries.layout.samples):
+            if samples.error and (own := observations.source == source).any():
+                sizes = self.error_sizes(self.calibration.variance_factor)
+                block = sizes.of_samples(samples, observations.points) * mul(*as_pair(own * gains, own * gains, False))
+                found = block if found is None else found + block
+        return found
 
     def latent(self, observations: Observations, rows: Rows, output: OutputMap) -> tuple[Tensor, Any]:
         """The `... x N` latent values of the rows, and their changes per unit of the raw ones."""
@@ -223,7 +279,8 @@ class Hyperparameters:
         one_sign = output.transform is None or bool((observations.level * output.transform.typical > 0).all())
         if not (one_sign and math.isfinite((values * gains).sum())):
             return None
-        return observations.assimilated(onto, values, self.noise(data, observations) * gains**2)
+        noise = self.noise(data, observations) * gains**2
+        return observations.assimilated(onto, values, noise, self.shared_errors(observations, gains))
 
     def process(self, data: TrainingData, latent: Posterior, centre: Posterior | None = None) -> Process:
         """The simulator's process, from the latent one."""

@@ -1,7 +1,9 @@
 """Notice noise that the user did not announce, by fitting twins of one GP with it and without it."""
 
 import torch
+from torch import Tensor
 
+from gpytorch_kb.data.observations import Observations
 from gpytorch_kb.fitting.calibration import conditioned
 from gpytorch_kb.fitting.hyperparameters import Hyperparameters
 from gpytorch_kb.fitting.pool import Pool
@@ -13,10 +15,14 @@ SHARE = 0.25
 """Of the leave-one-out variance, that it must explain."""
 
 
+def _affected(rows: Observations) -> dict[str, Tensor]:
+    return {"gradient_noise": rows.from_gradients, "sample_noise": rows.source >= 0, "noise": rows.run_values}
+
+
 def twins(pool: Pool, exact: Candidate) -> list[Candidate]:
-    """With each kind of noise that is in doubt added in turn: in the gradients, and then in the values too."""
+    """With each kind of noise that is in doubt added in turn: in the gradients, the samples, and the values."""
     found, rows = [exact], pool.data.fitted_observations
-    for name, present in (("gradient_noise", rows.from_gradients), ("noise", rows.kind == 0)):
+    for name, present in _affected(rows).items():
         if name in pool.options.doubted - exact.hyper.values.keys() and present.sum() > 5:
             last, own = found[-1], pool.declared[name]
             level = own.default / own.unit * last.hyper.values["outputscale"]
@@ -30,7 +36,7 @@ def _share(search: Search, hyper: Hyperparameters, name: str) -> float:
     """Of the variance of a row given the others, how much this noise makes up, on average over its rows."""
     rows, posterior = search.likelihood.observations, conditioned(search, hyper)
     shares = posterior.layers[0].noise / posterior.left_out(torch.arange(len(rows), device=rows.run.device))[1]
-    return shares[rows.kind == 0 if name == "noise" else rows.from_gradients].nanmean().item()
+    return shares[_affected(rows)[name]].nanmean().item()
 
 
 def noticed(search: Search, exact: list[Candidate], noisy: list[Candidate]) -> Candidate | None:

@@ -11,11 +11,13 @@ from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
 from gpytorch_kb.kernels.rows import join
-from gpytorch_kb.processes.gaussian import density_terms
+from gpytorch_kb.processes.gaussian import density_terms, places
 from gpytorch_kb.processes.prior import Prior
 
 TILE = 300
 """Covariance tiles of this side stay in the cache."""
+SAMPLES_WORTH = 0.3
+"""All the samples together steer a fit as much as this share of the runs do."""
 
 
 def log_prior(hyper: Hyperparameters, declared: Mapping[str, Hyperparameter]) -> Any:
@@ -24,7 +26,7 @@ def log_prior(hyper: Hyperparameters, declared: Mapping[str, Hyperparameter]) ->
 
 
 def boundary_evidence(hyper: Hyperparameters, data: TrainingData) -> Tensor | float:
-    if not (data.samples.informative and hyper.is_plain):
+    if not ((data := hyper.told(data)).samples.informative and hyper.is_plain):
         return 0.0
     return data.samples.log_likelihood(hyper.prior(data), hyper.values["outputscale"].ndim - 1)
 
@@ -38,6 +40,9 @@ class Likelihood:
         self._row_weights = (observations.floor[:1] / observations.floor)[:, None]
         with torch.no_grad():
             self.gaps = [*map(Prior([], trend=data.trend).on_boundaries(data.boundaries).gaps, self.rows)]
+        sampled = observations.source >= 0
+        self.samples = Likelihood(observations[sampled], data) if sampled.any() and not sampled.all() else None
+        self.samples_weight = min(1.0, SAMPLES_WORTH * max(len(data.runs.X), 10) / max(int(sampled.sum()), 1))
 
     def terms(
         self, hyper: Hyperparameters, values: Any = None, noise: Any = None, vague: float = 0.0
@@ -53,8 +58,9 @@ class Likelihood:
         output, observations = hyper.output(self.data), self.observations
         prior = hyper.prior(self.data, None, output)
         variance = hyper.values["outputscale"][..., 0] * (1 if prior.scale is None else prior.scale)
-        rows = prior.kernel.locate(self.rows)
-        mean, basis = prior.mean_and_basis(rows, self.gaps if hyper.is_plain else [*map(prior.gaps, rows)])
+        rows = prior.locate(self.rows)
+        as_told = hyper.is_plain and hyper.told(self.data) is self.data
+        mean, basis = prior.mean_and_basis(rows, self.gaps if as_told else [*map(prior.gaps, rows)])
         if vague:
             basis = math.sqrt(vague) * basis
         else:  # Long lengthscales shrink the basis towards zero. Unless it is normalised, a flat prior rewards that.
@@ -62,11 +68,17 @@ class Likelihood:
             basis = basis * squared_norms.where(squared_norms > 0, 1.0).rsqrt()
         latent, gains = hyper.latent(observations, self.rows, output) if values is None else (values, 1.0)
         noise = (hyper.noise(self.data, observations) if noise is None else noise) * gains**2 / variance[..., None]
-        tiles = prior.kernel.tiles([(first, second) for i, first in enumerate(rows) for second in rows[: i + 1]], None)
+        tiles = prior.tiles([(first, second) for i, first in enumerate(rows) for second in rows[: i + 1]], None)
+        if (shared := hyper.shared_errors(observations, gains)) is not None:
+            shared = shared / variance[..., None, None]
+            tiles = [tile + shared[..., r, c] for tile, (r, c) in zip(tiles, places(tiles), strict=True)]
         columns, round_off = join([(latent - mean)[..., None], basis], -1), prior.kernel.round_off(rows)
         squares, determinant, count = density_terms(tiles, noise, columns, round_off, flat=not vague)
         if not hyper.is_plain:  # Over the count, not the rows, or a map could gain by shrinking everything.
             determinant = determinant - 2 * count * torch.as_tensor(gains).abs().log().mean(-1)
+        if self.samples is not None:  # This leaves the runs given the samples, and a little of the samples.
+            both = zip((squares, determinant, count), self.samples.terms(hyper, vague=vague), strict=False)
+            squares, determinant, count = (whole - (1 - self.samples_weight) * part for whole, part in both)
         return squares, determinant, count, variance
 
     def log_density(self, hyper: Hyperparameters, *args: Any, **options: Any) -> Tensor:

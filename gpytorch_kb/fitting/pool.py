@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameter, Hyperparameters
+from gpytorch_kb.fitting.hyperparameters import NOISES, Calibration, Hyperparameter, Hyperparameters
 from gpytorch_kb.fitting.search import Candidate
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.kernels.rows import Rows, Segment
+from gpytorch_kb.kernels.squeeze import limits_of
 from gpytorch_kb.processes.prior import with_known
 
 PROBES = 128
+PLAIN = NOISES | {"lengthscale", "outputscale", "error", "error_length"}
+"""What even a stationary GP has. The rest is its shape."""
 
 
 class FitOptions(NamedTuple):
@@ -28,7 +31,7 @@ class FitOptions(NamedTuple):
     log_output: bool | None = None
     average: bool = True
     doubted: frozenset[str] = frozenset()
-    """Which of "noise" and "gradient_noise" are to be tested for."""
+    """Which of the `NOISES` are to be tested for."""
 
 
 class Recipe(NamedTuple):
@@ -61,15 +64,25 @@ class Pool:
     def __init__(self, data: TrainingData, options: FitOptions, declared: Mapping[str, Hyperparameter]) -> None:
         self.data, self.options, self.declared, self.box = data, options, declared, data.scales.box
         self.logged = self._logged()
+        self.limits = limits_of(data.layout.boundaries, self.logged)
+        self.box = torch.stack([self._least.where(self.logged, self.box[0]), self.box[1]])
         if "shape" in options.free and not data.scales.bounds_stated:
             self.box = self._padded()
         self.log_stretch = (self.box[1] / self.box[0]).log().where(self.logged, 0.0)
 
+    @cached_property
+    def _least(self) -> Tensor:
+        """The box's lower end, or the least run where that end is a boundary at 0, which a logarithm makes a limit."""
+        lower, sites = self.data.scales.box[0].clone(), self.data.runs.sites
+        for column in {c for b in self.data.layout.boundaries for c, at in b.fixed.items() if at == 0 == lower[c]}:
+            lower[column] = positive.min() if len(positive := sites[sites[:, column] > 0, column]) > 1 else 0.0
+        return lower
+
     def _logged(self) -> Tensor:
         """By default, the columns whose runs are e^10 times likelier under a log-uniform design than a uniform one."""
-        (lower, upper), X, chosen = self.box, self.data.runs.sites, self.options.log_inputs
+        lower, upper, X, chosen = self._least, self.box[1], self.data.runs.sites, self.options.log_inputs
         if chosen is None:
-            odds = len(X) * ((upper - lower) / (upper / lower).log()).log() - X.log().sum(0)
+            odds = len(X) * ((upper - lower) / (upper / lower).log()).log() - X.maximum(lower).log().sum(0)
             return (lower > 0) & (odds > 10) & ("shape" in self.options.free)
         for column in (column for column in chosen if lower[column] <= 0):
             raise ValueError(
@@ -135,6 +148,15 @@ class Pool:
             return False
         return not any(self.box[0, c] < at < self.box[1, c] for b in boundaries for c, at in b.fixed.items())
 
+    @property
+    def _called_for(self) -> list[str]:
+        errors = [each.error for each in self.data.layout.stated]
+        return (
+            ["error"] * ("infer" in errors)
+            + ["error_length"] * any(errors)
+            + ["tail", "middle"] * bool(self.limits.any())
+        )
+
     def start(self, given: Hyperparameters, noises: frozenset[str]) -> Hyperparameters:
         """What the user fixed, and defaults for the rest."""
         free, kernel = self.options.free, "rbf" if "kernel" in self.options.free else given.kernel
@@ -142,11 +164,14 @@ class Pool:
         values |= {name: given.values[name] for name in ("outputscale", "noise") if name in given.values.keys() - free}
         wanted = (free & {"lengthscale", "outputscale"}) | (noises - values.keys())
         wanted |= {name for name in self.declared if name.startswith("kernel.")}
+        wanted |= {name for name in self._called_for if name not in values}
         hyper = Hyperparameters(kernel, values | {name: self.declared[name].default for name in wanted}, self.box)
         if "shape" not in free:
             hyper = replace(hyper, box=given.box, straight=given.straight)
+        if self.limits.any() and "limits" not in hyper.values:
+            hyper = replace(hyper.updated(limits=self.limits), box=self.box)
         if self.logged.any() and "stretch" not in hyper.values:
-            hyper = replace(hyper.updated(stretch=self.log_stretch), box=self.box)
+            hyper = replace(hyper.updated(stretch=self.log_stretch * (self.limits == 0)), box=self.box)
         if self.options.log_output and self.anchors is None and len(self.data.observations):
             raise ValueError(
                 "log_output=True needs runs and boundaries that all have one sign and are never zero, a trend that is "
@@ -161,18 +186,22 @@ class Pool:
         """With the entries that the search may move. `warped` says that a stretch of zero is only its start."""
         free, fixed = self.options.free, torch.zeros_like(self.logged)
         fixed[self.data.boundaries.fixed_columns] = True
+        inferred = {each.slot for each in self.data.layout.stated if each.error == "infer"}
         limited = {
-            "stretch": ~self.logged,
+            "stretch": ~self.logged | (self.limits > 0),
+            "tail": self.limits > 0,
+            "middle": self.limits > 0,
+            "error": fixed.new_tensor([slot in inferred for slot in range(self.data.scales.errors)]),
             "ridge": ~fixed | ("departure" in hyper.values),
             "approach": fixed,
         }
         searched = {}
         for name, value in hyper.values.items():
-            is_given = name in ("lengthscale", "outputscale", "noise") and name not in free | self.options.doubted
-            is_shape = not name.endswith(("lengthscale", "scale", "noise")) and not name.startswith("kernel.")
+            is_plain = name in PLAIN or name.startswith("kernel.")
+            is_given = name in PLAIN - {"gradient_noise", "sample_noise"} and name not in free | self.options.doubted
             mask = limited.get(name, torch.ones_like(value, dtype=torch.bool))
             pinned = name in ("stretch", "power") and not (value * mask).any() and not (warped and name == "stretch")
-            if self.declared[name].limits and not (is_given or pinned or (is_shape and "shape" not in free)):
+            if self.declared[name].limits and not (is_given or pinned or not (is_plain or "shape" in free)):
                 searched[name] = mask
         return Candidate(replace(hyper, calibration=Calibration(), weight=1.0), searched)
 
@@ -183,11 +212,14 @@ class Pool:
         may_map = may_map and (data.stated_trend != "linear" or bool(options.log_output))
         if recipe.departure and not (may_map and self._has_faces and not noisy):
             return None
+        if recipe.departure == "one sign" and data.layout.approximate:  # Its exponential leaves no room for an error.
+            return None
         if recipe.kernel == "radial_matern52" and any(len(wrt) > 2 for wrt in data.orders):
             return None
         output = "log" if options.log_output else recipe.output * (may_map and self.anchors is not None)
         room = len(data.fitted_observations) >= 4 * (data.boundaries.dim + 1)
         projects = data.layout.level is None or len(data.layout.blocks) < 5  # A plane needs every projection.
+        projects = projects and not self.limits.any()
         return recipe._replace(output=output, plane=recipe.plane and room and projects and data.stated_trend == "auto")
 
     def _built(self, recipe: Recipe, hyper: Hyperparameters) -> Hyperparameters | None:

@@ -65,7 +65,9 @@ class Search:
             return hypers[0]
         present = {name: value for hyper in hypers for name, value in hyper.values.items()}
         values = {name: torch.stack([self._value(hyper, name) for hyper in hypers]) for name in present}
-        return replace(hypers[0], values=values | {name: present[name] for name in present.keys() & {"anchors"}})
+        return replace(
+            hypers[0], values=values | {name: present[name] for name in present.keys() & {"anchors", "limits"}}
+        )
 
     def _loss(self, hyper: Hyperparameters) -> Tensor:
         density = self.likelihood.profiled(hyper) if self.profile else self.likelihood.log_density(hyper)

@@ -1,8 +1,10 @@
 """Read a GPyTorch kernel as a product prior, or refuse it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial, reduce
 from operator import mul
+from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel, MaternKernel, ProductKernel, RBFKernel, ScaleKernel
@@ -11,9 +13,11 @@ from torch import Tensor
 
 from gpytorch_kb.hosts.stationary import ProductMaternKernel
 from gpytorch_kb.hosts.units import Units
-from gpytorch_kb.kernels.factors import Factor, Opaque
+from gpytorch_kb.kernels.factors import Factor, Opaque, Stationary
 from gpytorch_kb.kernels.rows import broadcast
+from gpytorch_kb.kernels.squeeze import Squeeze, limits_of
 from gpytorch_kb.kernels.stationary import Gaussian, Matern
+from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.processes.prior import Prior
 
 _REMEDY = "Use RBFKernel, ProductMaternKernel, or a product of kernels that each have one column in active_dims."
@@ -85,11 +89,32 @@ def spread_out(values: Tensor, columns: tuple[int, ...], dim: int, blank: float)
     return values.new_full((*values.shape[:-1], dim), blank).index_copy(-1, values.new_tensor(columns).long(), values)
 
 
-def read_kernel(kernel: Kernel, columns: tuple[int, ...], dim: int, units: Units | None = None) -> Prior:
+def lengthscales(prior: Prior, like: Tensor) -> Tensor:
+    """Its `... x 1 x d` raw lengthscales, with 1 where it has none."""
+    found = like.new_ones(1, like.shape[-1])
+    for factor in (factor for factor in prior.factors if isinstance(factor, Stationary)):
+        own = like.new_tensor([column in factor.columns for column in range(like.shape[-1])], dtype=torch.bool)
+        found = factor.lengthscale.where(own, found)
+    return found
+
+
+def _with_limits(warp: Warp | None, infinite: Sequence[Any], like: Tensor, units: Units | None) -> Warp:
+    """The box is the warp's, or else the unit cube of the model's units."""
+    blank = torch.zeros_like(like)
+    warp = warp or (Warp(blank, blank + 1, blank, blank) if units is None else Warp(*units[:2], blank, blank))
+    limits = limits_of(infinite, blank[0].bool())
+    return warp._replace(squeeze=Squeeze(warp.lower, warp.lower + warp.width, limits, blank, blank))
+
+
+def read_kernel(
+    kernel: Kernel, columns: tuple[int, ...], dim: int, units: Units | None = None, infinite: Sequence[Any] = ()
+) -> Prior:
     """The prior over raw `dim`-wide points of a kernel that sees their `columns` in `units`. Its scale is unchanged."""
     (kernel, scale), warp = unscaled(kernel), None
     if hasattr(kernel, "warp"):
         kernel, warp = kernel.base_kernel, kernel.warp(columns, dim, units)
+    if infinite:
+        warp = _with_limits(warp, infinite, torch.empty(1, dim, dtype=torch.float64, device=kernel.device), units)
     sharing = defaultdict(list)
     for leaf, own in leaves(kernel, columns):
         if own:

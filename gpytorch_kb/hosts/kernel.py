@@ -4,6 +4,7 @@ import copy
 import uuid
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,16 +13,19 @@ from gpytorch.kernels import Kernel, ProductKernel
 from linear_operator.operators import LinearOperator
 from torch import Tensor, nn
 
-from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
+from gpytorch_kb.boundaries import resolve_boundaries
 from gpytorch_kb.boundaries.agreement import disagrees
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.boundaries.projected import BoundarySet
-from gpytorch_kb.hosts.bases import active_columns, innermost, leaves, read_kernel, spread_out, unscaled
+from gpytorch_kb.hosts.bases import active_columns, innermost, leaves, lengthscales, read_kernel, spread_out, unscaled
 from gpytorch_kb.hosts.deferred import LARGEST_EAGER, DeferredCovariance
 from gpytorch_kb.hosts.link import Link, Linked
+from gpytorch_kb.hosts.sampled import GivenSamples
 from gpytorch_kb.hosts.stationary import refuse_last_dim_is_batch
 from gpytorch_kb.hosts.units import InModelUnits, Units
 from gpytorch_kb.kernels.rows import Segment, broadcast
+from gpytorch_kb.processes.errors import ErrorSizes, discrepancies
+from gpytorch_kb.processes.outputs import OutputMap
 
 
 class WrapperKernel(Kernel):
@@ -67,13 +71,16 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
     Args:
         base_kernel: `RBFKernel`, `ProductMaternKernel`, or a product of one-column kernels, each with
             or without `ScaleKernel` and `WarpedKernel`.
-        boundaries: In the simulator's units, with columns counted in the full input. BoTorch's
-            `Normalize` and `Standardize` are allowed for automatically.
+        boundaries: `KnownBoundary` and `BoundarySamples` objects, in the simulator's units, with columns counted in
+            the full input. BoTorch's `Normalize` and `Standardize` are allowed for automatically. Each that has an
+            error gets an entry in the parameters `log_error`, for its standard deviation if that is inferred, and
+            `log_error_length`, for its lengthscale over the base's.
         units: Any scaling of the data that you did by hand.
         **kwargs: `active_dims` (by default the base's) and `batch_shape`.
 
     Example:
         >>> from gpytorch.kernels import RBFKernel
+        >>> from gpytorch_kb import KnownBoundary
         >>> covar = BoundaryAdjustedKernel(RBFKernel(), [KnownBoundary({0: 0.0}, 1.5)])
         >>> covar(torch.tensor([[0.0, 0.3], [5.0, 0.3]]), diag=True).detach().round()
         tensor([0., 1.])
@@ -84,7 +91,7 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
     """The raw box that finite differences stay within, if one is known."""
 
     def __init__(
-        self, base_kernel: Kernel, boundaries: Iterable[KnownBoundary], units: Units | None = None, **kwargs: Any
+        self, base_kernel: Kernel, boundaries: Iterable[Any], units: Units | None = None, **kwargs: Any
     ) -> None:
         adopted = active_columns(base_kernel) if isinstance(base_kernel, Kernel) else None
         super().__init__(
@@ -96,8 +103,12 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
             raise ValueError(f"active_dims is {self.columns} here but {adopted} on the base. Set it in one place.")
         leaves(inner := innermost(base_kernel), self.columns or ())
         self.base_kernel, self.units, self.token = base_kernel, units, uuid.uuid4().hex
-        self.boundaries = resolve_boundaries(boundaries, None if self.columns else inner.ard_num_dims)
-        self.layout = Layout(self.boundaries, separate=type(inner) is ProductKernel)
+        stated = resolve_boundaries(boundaries, None if self.columns else inner.ard_num_dims)
+        self.layout = Layout(stated, separate=type(inner) is ProductKernel)
+        self.boundaries = self.layout.originals
+        if (errors := sum(bool(each.error) for each in stated)) and not self.is_view:
+            self.register_parameter("log_error", nn.Parameter(torch.full((errors,), -3.0)))
+            self.register_parameter("log_error_length", nn.Parameter(torch.zeros(errors)))
         self._boundary_sets: dict[tuple, BoundarySet] = {}
         if self.columns:
             self.layout.require_covered(self.columns)
@@ -132,11 +143,28 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
             self.link.require_pair(self.token)
         return (self.link or Link()).units(self.units, x)
 
-    def process(self, x: Tensor) -> InModelUnits:
+    def process(self, x: Tensor) -> Any:
         """The process at the current hyperparameters, for full-width points like `x`."""
-        units, dim = self.current_units(x), x.shape[-1]
-        prior = read_kernel(self.base_kernel, self.columns or tuple(range(dim)), dim, units)
-        return InModelUnits(prior.on_boundaries(self.boundary_set(x)), units)
+        units, dim, boundaries = self.current_units(x), x.shape[-1], self.boundary_set(x)
+        prior = read_kernel(self.base_kernel, self.columns or tuple(range(dim)), dim, units, boundaries.infinite)
+        sizes: Any = None
+        if "log_error" in self._parameters:
+            unit_of_variance = x.new_ones((), dtype=torch.float64) if units is None else units.y_scale[..., 0].square()
+            inferred = (2 * self.log_error.double()).exp() * unit_of_variance[..., None]
+            sizes = ErrorSizes(inferred, self.log_error_length.double().exp(), lengthscales(prior, boundaries.limits))
+            variance = unit_of_variance if prior.scale is None else unit_of_variance * prior.scale
+            prior = replace(prior, errors=discrepancies(boundaries, prior, OutputMap(None, None), sizes, variance))
+        return self.given_samples(InModelUnits(prior.on_boundaries(boundaries), units), sizes, x)
+
+    def given_samples(self, process: InModelUnits, sizes: ErrorSizes, like: Tensor, noise: Any = 0.0) -> Any:
+        if not (sets := self.layout.samples):
+            return process
+        X, y = (torch.cat([getattr(samples, name).to(like.device) for samples in sets]) for name in "Xy")
+        if X.shape[1] != like.shape[-1] or X.isinf().any():
+            raise ValueError(f"{sets[0]} needs {like.shape[-1]} finite columns here. For a limit, use KnownBoundaryGP.")
+        source = torch.arange(len(sets)).repeat_interleave(torch.tensor([len(samples.X) for samples in sets])).to(X)
+        own = [sizes.of_samples(s, X) * torch.outer(*[source == k] * 2) for k, s in enumerate(sets) if s.error]
+        return GivenSamples(process, X, y, sum(own, noise * torch.eye(len(X)).to(X)))
 
     def widen(self, x: Tensor) -> Tensor:
         """Put the active columns back in their places in the full input."""
@@ -190,10 +218,10 @@ def adjusted_part(kernel: nn.Module) -> BoundaryAdjustedKernel:
     return found[0]
 
 
-def process_of(kernel: Kernel, x: Tensor) -> InModelUnits:
+def process_of(kernel: Kernel, x: Tensor) -> Any:
     """The process of an adjusted or a plain kernel, for full-width points like `x`."""
     inner, scale = unscaled(kernel)
     if isinstance(inner, BoundaryAdjustedKernel):
         process = inner.process(x)
-        return process._replace(prior=process.prior.scaled(scale))
+        return process.with_prior(process.prior.scaled(scale))
     return InModelUnits(read_kernel(kernel, active_columns(kernel) or tuple(range(x.shape[-1])), x.shape[-1]), None)

@@ -19,7 +19,7 @@ from botorch.models import MultiTaskGP
 from botorch.models.model import Model
 from botorch.models.transforms.input import AffineInputTransform, InputStandardize, Normalize
 from botorch.models.transforms.outcome import Standardize
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.models import GP
 from torch import Tensor, nn
 
@@ -130,6 +130,11 @@ def _relink(model: GP, children: dict[str, Any], link: Link) -> None:
             raise ValueError(
                 f"A {type(outer).__name__} around the BoundaryAdjustedKernel has active_dims of its own, which "
                 "the mean would not see. Set active_dims on the BoundaryAdjustedKernel instead."
+            )
+    for scale in (module for module in modules if isinstance(module, ScaleKernel)):
+        if any(k in scale.modules() and any(b.error for b in k.boundaries) for k in kernels.values()):
+            raise ValueError(
+                "A ScaleKernel around the BoundaryAdjustedKernel would scale the boundaries' errors too. Put it inside."
             )
     model.__dict__["_known_boundary_link"] = link
 

@@ -11,7 +11,6 @@ from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
 from gpytorch_kb.fitting.objective import Likelihood, boundary_evidence, log_prior
 from gpytorch_kb.hosts.deferred import DeferredCovariance
 from gpytorch_kb.hosts.distributions import RunsNormal
-from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.processes.gaussian import FIT_NUGGET
 from gpytorch_kb.state.current import ModelState
 
@@ -32,7 +31,8 @@ class MarginalLikelihood:
         used = torch.isin(run, data.fitted_observations.run[data.fitted_observations.kind == 0])
         floor = data.scales.spread**2 * torch.full_like(runs.Y[run], RESOLUTION**2).where(used, VAGUE**2)
         X, Y, variance = runs.X[run], runs.Y[run], runs.variance[run]
-        return Likelihood(Observations(data.boundaries, ((),), 0 * run, X, Y, variance, floor, run, ~used, Y), data)
+        rows = Observations(data.boundaries, ((),), 0 * run, X, Y, variance, floor, run, ~used, Y, 0 * run - 1, run < 0)
+        return Likelihood(rows, data)
 
     def _plain(self, members: list[Hyperparameters]) -> Hyperparameters:
         for hyper in members:
@@ -49,13 +49,13 @@ class MarginalLikelihood:
         hyper, likelihood = self._plain(self.state.stored.read()), self._values
         prior: Any = hyper.prior(self.state.data, hyper.values["outputscale"][0])
         rows = likelihood.observations
-        located = prior.kernel.locate([Segment(rows.points)])
-        mean, basis = prior.mean_and_basis(located, [torch.cat(likelihood.gaps)])
+        located = prior.locate(rows.rows)
+        mean, basis = prior.mean_and_basis(located, [*map(prior.gaps, located)])
         effects, variance = (VAGUE * prior.scale).sqrt() * basis, prior.variance(located)
         extra = FIT_NUGGET * variance + rows.floor
 
         def form() -> Tensor:
-            return prior.kernel.covariance(located, located, prior.scale) + effects @ effects.T + extra.diag()
+            return prior.joined(located, located, prior.scale) + effects @ effects.T + extra.diag()
 
         normal = RunsNormal(mean, DeferredCovariance(variance + effects.square().sum(1) + extra, form))
         normal.density = lambda values, added=0.0: likelihood.log_density(hyper, values, rows.floor + added, VAGUE)
@@ -66,7 +66,7 @@ class MarginalLikelihood:
         members, data = self.state.stored.read(), self.state.data
         declared = declarations(data.scales)
         terms = sum(hyper.weight * (boundary_evidence(hyper, data) + log_prior(hyper, declared)) for hyper in members)
-        if len(members) > 1 or data.fitted_observations.kind.any():
+        if len(members) > 1 or not data.fitted_observations.run_values.all():
             densities = (
                 [
                     m.hyper.weight * self._all_rows.log_density(members[m.number], vague=VAGUE)

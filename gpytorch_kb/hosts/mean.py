@@ -77,7 +77,7 @@ class KnownBoundaryMean(Mean, Linked):
         if not isinstance(self.base_mean, torch.nn.Module):
             raise TypeError(f"base_mean is {base_mean!r}. Give a GPyTorch mean, such as ConstantMean().")
         self.kernel.layout.require_within_limit(is_constant(self.base_mean))
-        self.token, self._checked = self.kernel.token, len(self.kernel.boundaries) < 2
+        self.token, self._checked = self.kernel.token, len(self.kernel.layout.given) < 2
         self._last: Segment | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class KnownBoundaryMean(Mean, Linked):
         like = rows[0].points
         process, dtype = self.kernel.process(like), like.dtype if like.is_floating_point() else self.kernel.dtype
         trend = self._trend(None if self.kernel.is_view else process.units, like, dtype)
-        process = process._replace(prior=process.prior.with_trend(trend))
+        process = process.with_prior(process.prior.with_trend(trend))
         rows = process.locate(rows)
         if process.prior.projects and like.numel():
             rows = [self._with_known(segment, process.prior.boundaries) for segment in rows]
@@ -111,9 +111,10 @@ class KnownBoundaryMean(Mean, Linked):
         # Where no bounds are known, the box around the rows, which include the runs, stands in for them.
         box = torch.stack(points.aminmax(dim=0)) if box is None else box
         if not self._checked:
-            values = [known_on(b, b.project(points[:16]), (), box, True) for b in self.kernel.boundaries if not b.wrt]
+            given = self.kernel.layout.given
+            values = [known_on(b, b.project(points[:16]), (), box, True) for b in given if not b.wrt]
             size = torch.cat([x.new_zeros(1), *values]).abs().max().item()  # It stands in for the output's spread.
-            require_agreement(self.kernel.boundaries, points[:16], box, size or 1.0)
+            require_agreement(given, points[:16], box, size or 1.0)
             self._checked = True
         keep = self.training and not x.requires_grad and not torch.is_inference_mode_enabled()
         known = boundaries.jet(x.clone() if keep else x, limits=box, remember=True)

@@ -10,9 +10,11 @@ from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel, process_of
 from gpytorch_kb.hosts.stationary import ProductMaternKernel
+from gpytorch_kb.hosts.units import Draws
 from gpytorch_kb.hosts.warped import WarpedKernel
 from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.rows import Segment, broadcast
@@ -25,17 +27,23 @@ class _Features(FeatureMap):
         super().__init__()
         self.kernel, self.batch_shape, self._count = kernel, kernel.batch_shape, 2 * (num_outputs // 2)
         trend_root = getattr(kernel, "trend_root", None)
-        self.num_outputs = self._count + (0 if trend_root is None else len(trend_root))
+        layout = getattr(kernel, "layout", Layout([]))
+        errors = sum(bool(boundary.error) + bool(boundary.samples) for boundary in layout.approximate)
+        self.num_outputs = self._count * (1 + errors) + sum(len(samples.X) for samples in layout.samples)
+        self.num_outputs += 0 if trend_root is None else len(trend_root)
         # BoTorch chains a ScaleKernel's factor onto the output transform, so there must be one.
         self.input_transform, self.output_transform = None, torch.nn.Identity()
         self._seed = int(torch.randint(2**31, ()))
-        self._fourier: FourierFeatures | None = None
+        self._draws: Draws | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         process = process_of(self.kernel, x)
-        if self._fourier is None:  # Under active_dims, the inputs' full width is first seen here.
-            self._fourier = FourierFeatures(process.prior.factors, process.prior.warp, self._count, self._seed)
-        features = process.features(self._fourier, process.locate([Segment(x)]))
+        if self._draws is None:  # Under active_dims, the inputs' full width is first seen here.
+            with torch.no_grad():
+                prior = process_of(self.kernel, x).prior
+                errors = [error.paths(torch.Size([self._count])) for error in prior.errors]
+                self._draws = Draws(FourierFeatures(prior.factors, prior.warp, self._count, self._seed), errors)
+        features = process.features(self._draws, process.locate([Segment(x)]))
         return features.expand(*broadcast(self.batch_shape, features.shape[:-2]), -1, -1).to(x.dtype)
 
 

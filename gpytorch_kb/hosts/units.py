@@ -12,7 +12,7 @@ from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.rows import Rows, Segment, as_pair, broadcast, inner, join
 from gpytorch_kb.processes.mapped import Mapped
 from gpytorch_kb.processes.prior import Prior
-from gpytorch_kb.processes.process import VARIANCE_FLOOR
+from gpytorch_kb.processes.process import VARIANCE_FLOOR, Paths
 
 
 class Units(NamedTuple):
@@ -47,6 +47,13 @@ class Units(NamedTuple):
         return self.x_scale[..., list(wrt)].prod(-1)
 
 
+class Draws(NamedTuple):
+    """The random part of a process's features."""
+
+    fourier: FourierFeatures
+    errors: list[Paths]
+
+
 class InModelUnits(NamedTuple):
     """A prior as a model's modules give it. Its inputs and mean are raw, and its scale is already the model's."""
 
@@ -57,6 +64,9 @@ class InModelUnits(NamedTuple):
     nugget: float = 0.0
     mapped: Mapped | None = None
     """For a prior that is latent: the fitted process, at which the map to the simulator is linearised."""
+
+    def with_prior(self, prior: Prior) -> InModelUnits:
+        return self._replace(prior=prior)
 
     def _linear(self, rows: Rows) -> tuple[Any, Any]:
         """The `... x m` offsets and slopes of that map."""
@@ -79,7 +89,7 @@ class InModelUnits(NamedTuple):
     def locate(self, rows: Rows) -> Rows:
         """Rows in the model's units, ready for the other methods."""
         raw = {points: self._raw(points) for points in {segment.points for segment in rows}}
-        return self.prior.kernel.locate([Segment(raw[segment.points], segment.wrt) for segment in rows])
+        return self.prior.locate([Segment(raw[segment.points], segment.wrt) for segment in rows])
 
     def _chain(self, rows: Rows, units: Units) -> Tensor:
         return join([units.chain(s.wrt) * s.points.new_ones(s.points.shape[-2]) for s in rows], -1, 1)
@@ -99,7 +109,7 @@ class InModelUnits(NamedTuple):
 
     def covariance(self, rows1: Rows, rows2: Rows, diag: bool, same: bool = False, batch_shape: Any = ()) -> Tensor:
         """`same` says that both sides hold the same rows, so that the diagonal holds variances."""
-        covariance, events = self.prior.kernel.covariance(rows1, rows2, None, diag), 1 if diag else 2
+        covariance, events = self.prior.joined(rows1, rows2, None, diag), 1 if diag else 2
         if same and covariance.numel():
             variance = covariance if diag else covariance.diagonal(dim1=-2, dim2=-1)
             if self.nugget or variance.min() < 1e16 * VARIANCE_FLOOR:
@@ -117,9 +127,13 @@ class InModelUnits(NamedTuple):
             covariance = covariance * self.prior.scale[(..., *[None] * events)]
         return covariance.expand(*broadcast(batch_shape, covariance.shape[:-events]), *covariance.shape[-events:])
 
-    def features(self, fourier: FourierFeatures, rows: Rows) -> Tensor:
-        """As many features as `fourier` has, and then one for each of the trend's coefficients."""
-        features = join([self.prior.conditioned(fourier, segment) for segment in rows], -2)
+    def features(self, draws: Draws, rows: Rows) -> Tensor:
+        """The Fourier features, as many again for each discrepancy, and one for each of the trend's coefficients."""
+        features = join([self.prior.conditioned(draws.fourier, segment) for segment in rows], -2)
+        for draw in draws.errors:  # Each path, scaled down, is a feature.
+            paths = [draw(self.prior.locate([Segment(s.points.flatten(0, -2), s.wrt)])) for s in rows]
+            each = [path.T.unflatten(0, s.points.shape[:-1]) for path, s in zip(paths, rows, strict=True)]
+            features = join([features, join(each, -2) / len(paths[0]) ** 0.5], -1)
         features = features if self.trend_root is None else join([features, self._trend_effects(rows)], -1)
         features = features if self.mapped is None else features * self._linear(rows)[1][..., None]
         return features if self.prior.scale is None else features * self.prior.scale.sqrt()[..., None, None]

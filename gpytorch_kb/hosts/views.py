@@ -57,7 +57,7 @@ class LearntKernel(Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         hyper = self.hyperparameters()
-        process = InModelUnits(replace(hyper.prior(self.data, hyper.variance), boundaries=None), None)
+        process = InModelUnits(replace(hyper.prior(self.data, hyper.variance), boundaries=None, errors=()), None)
         first, second = (process.locate([Segment(x)]) for x in (x1, x2))
         return process.covariance(first, second, diag).to(x1.dtype)
 
@@ -72,7 +72,7 @@ class FittedKernel(BoundaryAdjustedKernel):
     base_kernel: LearntKernel
 
     def __init__(self, state: ModelState, member: Member) -> None:
-        super().__init__(LearntKernel(state, member), state.data.layout.given)
+        super().__init__(LearntKernel(state, member), member.hyper.told(state.data).layout.stated)
         latent, process = member.latent, member.hyper.process(state.data, member.latent)
         self.token, self.limits, self.nugget = state.stored.token, state.data.scales.bounds, latent.nugget
         self.mapped, self.trend_root = process if isinstance(process, Mapped) else None, None
@@ -80,10 +80,12 @@ class FittedKernel(BoundaryAdjustedKernel):
             variances, directions = torch.linalg.eigh(TREND_VAGUENESS * latent.trend.covariance / member.prior.scale)
             self.trend_root = directions * variances.clamp_min(0).sqrt()
 
-    def process(self, x: Tensor) -> InModelUnits:
+    def process(self, x: Tensor) -> Any:
         units, hyper = self.current_units(x), self.base_kernel.hyperparameters()
-        scale = hyper.variance if units is None else hyper.variance / units.y_scale[..., 0].square()
-        return InModelUnits(hyper.prior(self.base_kernel.data, scale), units, self.trend_root, self.nugget, self.mapped)
+        prior = hyper.prior(self.base_kernel.data, hyper.variance).scaled(units and units.y_scale[..., 0] ** -2)
+        process = InModelUnits(prior, units, self.trend_root, self.nugget, self.mapped)
+        sizes = hyper.error_sizes(hyper.calibration.variance_factor)
+        return self.given_samples(process, sizes, x, hyper.values.get("sample_noise", 0.0))
 
 
 class _TrendMean(Mean):

@@ -1,6 +1,5 @@
 """A product kernel, warped and conditioned on a set of boundaries: its covariance, and the weights of its mean."""
 
-import itertools
 from collections.abc import Sequence
 from functools import cache, reduce
 from operator import add
@@ -42,11 +41,25 @@ def _sites(factor: Factor, block: Block, locations: Tensor) -> Sites:
     return AnchoredSites(factor, block, locations)
 
 
+def _amplitudes(warped: Warped, block: Block, own: slice) -> Tensor:
+    """The `... x 1 x p` factors from what the unwarped process has at a block's sites to what is known there."""
+    if (squeeze := warped.warp.squeeze) is None or not any(site.wrt for site in block.sites):
+        return warped.terms((), block.columns)[0][1][..., None, own]
+    if any(site.wrt.count(column) > 1 and squeeze.limits[column] for site in block.sites for column in site.wrt):
+        raise ValueError("An input with a limit can have a boundary of slopes, but not of curvatures. Use Derivatives.")
+    each = [warped.terms(site.wrt, block.columns)[-1][1][..., own.start + s] for s, site in enumerate(block.sites)]
+    return torch.stack(each, -1)[..., None, :]
+
+
 class ProductCovariance:
     """The formula of docs/mathematics.md, at one value of the hyperparameters. Its methods take located rows."""
 
     def __init__(
-        self, factors: Sequence[Factor], warp: Warp | None, boundaries: BoundarySet | None, slack: Slack | None
+        self,
+        factors: Sequence[Factor],
+        warp: Warp | None,
+        boundaries: BoundarySet | None = None,
+        slack: Slack | None = None,
     ) -> None:
         _keep_working_memory()
         self.factors, self.warp, self._round_off = factors, warp, 0.0
@@ -81,7 +94,7 @@ class ProductCovariance:
                     layer = _sites(with_lengthscale(factor, slack.thickness), block, sites.locations)
                     sites = SlackSites(sites, layer, slack.share)
                 members.append(sites)
-                amplitudes += [warped.terms((), block.columns)[0][1][..., None, own]] if warped else []
+                amplitudes += [_amplitudes(warped, block, own)] if warped else []
             if len(amplitudes) > 1:
                 amplitudes = [row_kronecker([pad_one(amplitude) for amplitude in amplitudes])[..., group.known]]
             groups.append(GroupAlgebra(group, members))
@@ -139,15 +152,6 @@ class ProductCovariance:
                 terms.append(reduce(add, across) * (left if diag else left[..., None]))
             tiles.append(reduce(add, terms))
         return tiles
-
-    def covariance(self, rows1: Rows, rows2: Rows, scale: Tensor | None, diag: bool = False) -> Tensor:
-        """The tiles of all pairs, joined."""
-        tiles = self.tiles(
-            list(zip(rows1, rows2, strict=True) if diag else itertools.product(rows1, rows2)), scale, diag
-        )
-        if diag or len(tiles) == 1:
-            return join(tiles, -1, 1)
-        return join([join(tiles[k : k + len(rows2)], -1) for k in range(0, len(tiles), len(rows2))], -2)
 
     def weights(self, segment: Segment) -> list[Tensor]:
         """For each group, the `... x n x J` weights with which its projections enter the conditional mean."""

@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.jets import Remembered, compose
 from gpytorch_kb.kernels.rows import take
+from gpytorch_kb.kernels.squeeze import Squeeze
 
 MAX_LOG_AMPLITUDE = 12.0
 REACH, LOG_REACH = 4.0, 10.0
@@ -34,6 +36,8 @@ class Warp(NamedTuple):
     straight: Tensor | None = None
     """`2 x d`: true where the straight line starts right at the box's lower or upper face."""
     logarithmic: bool = False
+    squeeze: Squeeze | None = None
+    """What the points go through first."""
 
     def curved_part(self, position: Tensor, steepness: Tensor) -> Tensor:
         """The nearest position at which t is still curved."""
@@ -45,11 +49,11 @@ class Warp(NamedTuple):
         return position.clamp(first, last)
 
 
-def _bell(n: int, k: int, logarithmic: bool) -> int:
-    """The coefficients of the curve's Bell polynomials: Stirling's numbers for the logarithm, and otherwise Lah's."""
-    if not 0 < k < n:
-        return int(k == n)
-    return _bell(n - 1, k - 1, logarithmic) + (n - 1 + k * (not logarithmic)) * _bell(n - 1, k, logarithmic)
+def _bell(n: int, k: int, slopes: Sequence[Tensor]) -> Any:
+    """Bell's polynomial in a curve's first n derivatives."""
+    if k == 1:
+        return slopes[n - 1]
+    return sum(math.comb(n - 1, i) * slopes[i] * _bell(n - 1 - i, k - 1, slopes) for i in range(n - k + 1))
 
 
 class Warped:
@@ -58,6 +62,9 @@ class Warped:
     def __init__(self, warp: Warp, x: Tensor) -> None:
         bend = warp.bend + 1e-6 * (warp.bend.abs() < 1e-7) if warp.logarithmic else warp.bend  # Not 0 / 0.
         self.warp, self.excess = warp, bend.expm1()
+        if (squeeze := warp.squeeze) is not None:
+            self._squeezed = Remembered(lambda wrt, raw=x: squeeze.derivative(raw, len(wrt)))  # type: ignore[misc]
+            x = squeeze(x)
         self.position = self.curved = (x - warp.lower) / warp.width
         self.turn: Tensor | float = 1.0
         outside = x.numel() and (self.position.detach() - 0.5).abs().max() > 0.5
@@ -88,26 +95,30 @@ class Warped:
         curl = -(self.turn * self.excess)[..., column] / self.denominator[..., column] / self.warp.width[..., column]
         return (self.position == self.curved)[..., column] * curl
 
-    def derivative(self, column: int, order: int) -> Tensor:
-        """Of t, in raw units."""
+    def _curve(self, column: int, order: int) -> Tensor:
         if not order:
             return self.bent[..., column]
-        factor = _bell(order, 1, self.warp.logarithmic) / self.warp.width[..., column]
-        return factor * self._slope(column) * self._curl(column) ** (order - 1)
+        slope = self._slope(column) / self.warp.width[..., column]
+        factor = math.factorial(order - self.warp.logarithmic)
+        return slope if order == 1 else factor * slope * self._curl(column) ** (order - 1)
+
+    def derivative(self, column: int, order: int) -> Tensor:
+        """Of t, in raw units."""
+        if self.warp.squeeze is None:
+            return self._curve(column, order)
+        return compose(partial(self._curve, column), lambda wrt: self._squeezed(wrt)[..., column])((0,) * order)
 
     def _chain(self, column: int, order: int) -> list[Tensor]:
         """The c_j with (s F)^(order) = s sum_j c_j F^(j), by Faa di Bruno's and Leibniz's rules."""
         if (column, order) not in self._chains:
-            slope, width = self._slope(column), self.warp.width[..., column]
-            growing = self.log_amplitudes[..., column].abs() < MAX_LOG_AMPLITUDE
-            growth = growing * (self.warp.growth[..., column] / width)
-            chain = [growth * slope, slope]
+            slopes, width = [self.derivative(column, n + 1) for n in range(order)], self.warp.width[..., column]
+            growth = (self.log_amplitudes[..., column].abs() < MAX_LOG_AMPLITUDE) * self.warp.growth[..., column]
+            chain = [growth * slopes[0], width * slopes[0]]
             if order > 1:
-                chain, curl = [torch.zeros_like(slope)] * (order + 1), self._curl(column)
+                chain = [torch.zeros_like(slopes[0])] * (order + 1)
                 for k in range(1, order + 1):
-                    bell = _bell(order, k, self.warp.logarithmic) * slope**k * curl ** (order - k)
                     for j in range(k + 1):
-                        chain[j] = chain[j] + math.comb(k, j) * bell * growth ** (k - j)
+                        chain[j] = chain[j] + math.comb(k, j) * _bell(order, k, slopes) * growth ** (k - j) * width**j
             self._chains[column, order] = chain
         return self._chains[column, order]
 

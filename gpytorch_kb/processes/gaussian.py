@@ -89,7 +89,8 @@ def density_terms(
     return _DensityTerms.apply(noise, columns, round_off, flat, *tiles)
 
 
-def _places(tiles: Sequence[Tensor]) -> list[tuple[slice, slice]]:
+def places(tiles: Sequence[Tensor]) -> list[tuple[slice, slice]]:
+    """Where each tile of a lower triangle lies in the matrix."""
     count = int((2 * len(tiles)) ** 0.5)
     edges = [0, *itertools.accumulate(tile.shape[-1] for tile in tiles[-count:])]
     spans = [slice(*pair) for pair in itertools.pairwise(edges)]
@@ -108,7 +109,7 @@ class _DensityTerms(torch.autograd.Function):
     def forward(
         ctx: Any, noise: Tensor, columns: Tensor, round_off: Any, flat: bool, *tiles: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.places = _places(tiles)
+        ctx.places = places(tiles)
         covariance = tiles[0] if len(tiles) == 1 else _assemble(tiles, ctx.places)
         sizes = covariance.diagonal(dim1=-2, dim2=-1).abs() + round_off
         root, ctx.nugget = factorize(covariance, sizes, noise, FIT_NUGGET)

@@ -14,6 +14,9 @@ from gpytorch_kb.jets import Jet, Remembered, compose, product
 from gpytorch_kb.kernels.rows import Segment, row_kronecker
 from gpytorch_kb.kernels.warp import Warp, Warped
 
+SHIFT = 1e-4
+"""The closeness on an approximate face. It leaves the latent process a way to move the simulator there."""
+
 
 class BoxCox:
     """T(y) = m ((y / m)^power - 1) / power, which is m log(y / m) at a power of 0. Its slope at m is 1.
@@ -78,14 +81,37 @@ class Departure(NamedTuple):
     size: Tensor
     """`... x 1`. H(F) is `size * exp(F / size)`, a departure of one sign, or F itself where this is zero."""
 
-    def parts(self, x: Tensor, known: Jet) -> tuple[Jet, Jet]:
-        """The base and the closeness, from the jet of the known values at the projections."""
-        warped, faces = Warped(self.closeness, x[..., self.columns]), range(len(self.columns))
+    def _each(self, x: Tensor) -> Jet:
+        """The `... x n x faces` derivatives of each face's closeness, in its own column only."""
+        warped = Warped(self.closeness, x[..., self.columns])
 
         def each(wrt: Wrt) -> Tensor:
-            """The `... x n x faces` derivatives of each face's closeness, in its own column only."""
             orders = [wrt.count(column) for column in self.columns]
-            return torch.stack([warped.derivative(k, orders[k]) for k in faces], -1) if any(orders) else warped.bent
+            return (
+                torch.stack([*map(warped.derivative, range(len(orders)), orders)], -1) if any(orders) else warped.bent
+            )
+
+        return each
+
+    def _product(self, each: Jet, shifted: list[bool]) -> Jet:
+        def closeness(wrt: Wrt) -> Tensor:
+            found = each(wrt)
+            if any(shifted):
+                found = found + found.new_tensor(
+                    [SHIFT * (s and c not in wrt) for s, c in zip(shifted, self.columns, strict=True)]
+                )
+            return found.prod(-1) * set(self.columns).issuperset(wrt)
+
+        return Remembered(closeness)
+
+    def remoteness(self, x: Tensor) -> Jet:
+        """One over the closeness, kept finite on every face."""
+        closeness = self._product(self._each(x), [True] * len(self.columns))
+        return compose(lambda order: (-1) ** order * math.factorial(order) / closeness(()) ** (order + 1), closeness)
+
+    def parts(self, x: Tensor, known: Jet) -> tuple[Jet, Jet]:
+        """The base and the closeness, from the jet of the known values at the projections."""
+        each = self._each(x)
 
         def weights(wrt: Wrt) -> Tensor:
             """Of the projections, by inclusion and exclusion."""
@@ -94,9 +120,8 @@ class Departure(NamedTuple):
             return -row_kronecker(pairs.unbind(-2)) * set(self.columns).issuperset(wrt)
 
         base = product(Remembered(weights), known)
-        return lambda wrt: base(wrt).sum(-1), Remembered(
-            lambda wrt: each(wrt).prod(-1) * set(self.columns).issuperset(wrt)
-        )
+        loose = {column for boundary in self.boundaries.layout.approximate for column in boundary.fixed}
+        return lambda wrt: base(wrt).sum(-1), self._product(each, [column in loose for column in self.columns])
 
     def link(self, latent: Tensor) -> Callable[[int], Tensor]:
         """H's derivatives at F, by their order."""
@@ -114,6 +139,15 @@ class OutputMap(NamedTuple):
     def _parts(self, segment: Segment) -> tuple[Jet, Jet]:
         assert self.departure is not None
         return self.departure.parts(segment.points, at_projections(segment, self.departure.boundaries, self.transform))
+
+    def gain_on(self, boundaries: BoundarySet, boundary: Any, segment: Segment) -> Jet:
+        """The jet of the change in F that moves the simulator by one unit, at and near a boundary."""
+        gains = [] if self.departure is None else [self.departure.remoteness(segment.points)]
+        if self.transform is not None:
+            j = [projection.fixed for projection in boundaries.layout.projections].index(boundary.fixed)
+            known = at_projections(segment, boundaries, None)
+            gains.append(compose(self.transform.forward(known(())[..., j]), lambda wrt: known(wrt)[..., j], 1))
+        return reduce(product, gains)
 
     def raw(self, segment: Segment, latent: Jet) -> tuple[Jet, Jet]:
         """The jets of f and of its slope in F, at a segment's points."""
@@ -145,7 +179,7 @@ class OutputMap(NamedTuple):
 
 def at_projections(segment: Segment, boundaries: BoundarySet, transform: BoxCox | None) -> Jet:
     """The jet of the transformed boundaries' values at a segment's projections, as functions of its points."""
-    known = segment.known or boundaries.jet(segment.points)
+    known = boundaries.jet(segment.points, segment.known)
 
     def along(wrt: Wrt) -> Tensor:
         return known(wrt) * boundaries.free_in(wrt) if wrt else known(wrt)

@@ -39,6 +39,8 @@ class Layer(NamedTuple):
     basis: Tensor
     residual: Any
     """Whitened, like `basis`. None, like `values`, for rows that are only planned."""
+    shared: Tensor | None = None
+    """The covariance of any errors that the rows share, beyond their `noise`."""
 
 
 def condition(process: Process, rows: Rows, values: Tensor | None, noise: Tensor) -> Posterior:
@@ -115,7 +117,7 @@ class Posterior(Process):
     def row_by_row(self, moments: Moments, pairs: list[tuple[int, int]]) -> list[Tensor]:
         """The `... x n` covariances, point by point, of some pairs of segments. The prior must be a `Prior`."""
         rows, prior, update = moments.rows, cast(Prior, self.prior), moments.parts
-        found = prior.kernel.tiles([(rows[k], rows[j]) for k, j in pairs], prior.scale, diag=True)
+        found = prior.tiles([(rows[k], rows[j]) for k, j in pairs], prior.scale, diag=True)
         terms = [(-whitened, whitened) for whitened in update.whitened]
         for sides in terms + [(update.basis @ self.trend.covariance, update.basis)] if self.layers else ():
             left, right = (side.split([segment.points.shape[-2] for segment in rows], -2) for side in sides)
@@ -125,15 +127,16 @@ class Posterior(Process):
     def magnitude(self, moments: Moments) -> Tensor:
         return self.prior.magnitude(moments.parts.prior)
 
-    def given(self, moments: Moments, values: Tensor | None, noise: Tensor) -> Posterior:
+    def given(self, moments: Moments, values: Tensor | None, noise: Tensor, shared: Tensor | None = None) -> Posterior:
         """`condition`, for a caller that already has the rows' moments."""
         update: _Update = moments.parts
         covariance = self._given_trend(update, update)
+        covariance = covariance if shared is None else covariance + shared
         covariance = covariance.expand(*broadcast(covariance.shape[:-2], noise.shape[:-1]), -1, -1)
         root, nugget = factorize(covariance, self.magnitude(moments), noise, self.nugget)
         basis = torch.linalg.solve_triangular(root, update.basis, upper=False)
         residual = None if values is None else whiten(root, (values - update.mean)[..., None, :])[..., 0, :]
-        layer = Layer(update.prior, values, noise, update.whitened, root, basis, residual)
+        layer = Layer(update.prior, values, noise, update.whitened, root, basis, residual, shared)
         return replace(self, layers=(*self.layers, layer), nugget=nugget.max().item())
 
     def merged(self) -> Posterior:
@@ -145,9 +148,11 @@ class Posterior(Process):
         rows = [Segment(segment.points, segment.wrt) for layer in self.layers for segment in layer.observed.rows]
         if not any(segment.wrt for segment in rows):
             rows = [Segment(torch.cat([segment.points for segment in rows]))]
-        _, values, noise, _, _, basis, residual = zip(*self.layers, strict=True)
+        _, values, noise, _, _, basis, residual, shared = zip(*self.layers, strict=True)
+        blocks = (own.diag() * 0 if block is None else block for own, block in zip(noise, shared, strict=True))
+        errors = torch.block_diag(*blocks) if any(block is not None for block in shared) else None
         values, noise, residual = (torch.cat(part, -1) for part in (values, noise, residual))
-        layer = Layer(self.prior.at(rows, mean=False), values, noise, (), root, torch.cat(basis), residual)
+        layer = Layer(self.prior.at(rows, mean=False), values, noise, (), root, torch.cat(basis), residual, errors)
         return replace(self, layers=(layer,))
 
     def paths(self, shape: torch.Size) -> Paths:
@@ -156,6 +161,9 @@ class Posterior(Process):
         for layer in self.layers:
             gaps = layer.values - draw(layer.observed.rows)
             gaps = gaps + (layer.noise + self.nugget * layer.observed.prior_variance).sqrt() * torch.randn_like(gaps)
+            if layer.shared is not None:
+                root = torch.linalg.cholesky(layer.shared + torch.diag(1e-300 + 1e-12 * layer.shared.diagonal()))
+                gaps = gaps + torch.randn_like(gaps) @ root.T
             for cross, before in zip(layer.earlier, layers, strict=True):
                 gaps = gaps - times(cross, before.residual)
             layers.append(layer._replace(residual=whiten(layer.root, gaps[..., None, :])[..., 0, :]))

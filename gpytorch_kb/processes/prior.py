@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,8 +26,8 @@ FEATURES = 1024
 
 def with_known(rows: Rows, boundaries: BoundarySet, **options: Any) -> Rows:
     """The rows with jets of the boundaries' values, so that several processes, or steps of a fit, can share them."""
-    jets = {points: boundaries.jet(points, **options) for points in {segment.points for segment in rows}}
-    return [segment if segment.known else segment._replace(known=jets[segment.points]) for segment in rows]
+    jets = {segment.points: boundaries.jet(segment.points, segment.known, **options) for segment in rows}
+    return [s if s.known is jets[s.points] else s._replace(known=jets[s.points]) for s in rows]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Prior(Process):
     slack: Slack | None = None
     transform: BoxCox | None = None
     """What the boundaries' values go through, if this process is that of the transformed simulator."""
+    errors: Sequence[Any] = ()
+    """The `Discrepancy` of each approximate boundary, which is added to F."""
 
     def scaled(self, scale: Tensor | None) -> Prior:
         return self if scale is None else replace(self, scale=scale if self.scale is None else scale * self.scale)
@@ -66,6 +69,31 @@ class Prior(Process):
     def kernel(self) -> ProductCovariance:
         return ProductCovariance(self.factors, self.warp, self.boundaries, self.slack)
 
+    def locate(self, rows: Rows) -> Rows:
+        """The rows with whatever the other methods share."""
+        return self.kernel.locate(with_known(rows, self.errors[0].boundaries) if self.errors else rows)
+
+    def tiles(self, pairs: Sequence[tuple[Segment, Segment]], scale: Tensor | None, diag: bool = False) -> list[Tensor]:
+        """The `... x n x m` covariance of each pair of located segments, or with `diag` its row-by-row values."""
+        tiles = self.kernel.tiles(pairs, scale, diag)
+        for error in self.errors:
+            unit = 1 if scale is None else scale[..., None] if diag else scale[..., None, None]
+            tiles = [tile + unit * more for tile, more in zip(tiles, error.tiles(pairs, diag), strict=True)]
+        return tiles
+
+    def joined(self, rows1: Rows, rows2: Rows, scale: Tensor | None, diag: bool = False) -> Tensor:
+        """The tiles of all pairs, as one."""
+        pairs = zip(rows1, rows2, strict=True) if diag else itertools.product(rows1, rows2)
+        tiles = self.tiles(list(pairs), scale, diag)
+        if diag or len(tiles) == 1:
+            return join(tiles, -1, 1)
+        return join([join(tiles[k : k + len(rows2)], -1) for k in range(0, len(tiles), len(rows2))], -2)
+
+    def between(self, pairs: Sequence[tuple[Segment, Segment]], diag: bool) -> list[Tensor]:
+        """`tiles`, for segments that this process has not located."""
+        located = iter(self.locate([segment for pair in pairs for segment in pair]))
+        return self.tiles(list(zip(located, located, strict=True)), self.scale, diag)
+
     @cached_property
     def projects(self) -> bool:
         """Whether the mean needs values at the points' projections. One number on every boundary needs none."""
@@ -78,7 +106,7 @@ class Prior(Process):
         if not self.projects:
             return self.trend.mean(x, wrt)[..., None]
         if self.transform is None:
-            known = known(wrt) if known else self.boundaries.known(x, wrt)
+            known = self.boundaries.jet(x, known)(wrt)
         else:  # The weights carry the derivatives in a projection's fixed columns, and its values the others.
             jet = at_projections(segment, self.boundaries, self.transform)
             known = jet(wrt)
@@ -118,31 +146,36 @@ class Prior(Process):
 
     def variance(self, rows: Rows) -> Tensor:
         """At located rows."""
-        variance = self.kernel.covariance(rows, rows, None, diag=True).clamp_min(0) + VARIANCE_FLOOR
+        variance = self.joined(rows, rows, None, diag=True).clamp_min(0) + VARIANCE_FLOOR
         return variance if self.scale is None else variance * self.scale[..., None]
 
     def at(self, rows: Rows, mean: bool = True) -> Moments:
-        rows = self.kernel.locate(rows)
+        rows = self.locate(rows)
         means, basis = self.mean_and_basis(rows, [*map(self.gaps, rows)] if mean else None)
         return Moments(rows, means, variance := self.variance(rows), variance, basis)
 
     def covariance(self, first: Moments, second: Moments) -> Tensor:
-        return self.kernel.covariance(first.rows, second.rows, self.scale)
+        return self.joined(first.rows, second.rows, self.scale)
 
     def magnitude(self, moments: Moments) -> Tensor:
         return moments.variance + self.kernel.round_off(moments.rows) * (
             1 if self.scale is None else self.scale[..., None]
         )
 
-    def paths(self, shape: torch.Size) -> Paths:
+    def deviations(self, shape: torch.Size) -> Paths:
+        """Sample paths, less the mean."""
         fourier = FourierFeatures(self.factors, self.warp, FEATURES, seed=int(torch.randint(2**31, ())))
         weights = torch.randn(*shape, FEATURES, dtype=torch.float64, device=fourier.frequencies.device)
-        weights = weights if self.scale is None else weights * self.scale.sqrt()[..., None]
+        errors = [error.paths(shape) for error in self.errors]
 
         def evaluate(rows: Rows) -> Tensor:
-            rows = self.kernel.locate(rows)
+            rows = self.locate(rows)
             features = join([self.conditioned(fourier, segment) for segment in rows], -2)
-            mean, _ = self.mean_and_basis(rows, [*map(self.gaps, rows)])
-            return mean + torch.einsum("...mf,...f->...m", features, weights)
+            drawn = sum((draw(rows) for draw in errors), torch.einsum("...mf,...f->...m", features, weights))
+            return drawn if self.scale is None else drawn * self.scale.sqrt()[..., None]
 
         return evaluate
+
+    def paths(self, shape: torch.Size) -> Paths:
+        draw = self.deviations(shape)
+        return lambda rows: self.mean_and_basis(self.locate(rows), [*map(self.gaps, rows)])[0] + draw(rows)

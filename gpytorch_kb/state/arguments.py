@@ -42,8 +42,12 @@ def _member(scales: Scales, given: Mapping[str, Any]) -> Hyperparameters:
     )
 
 
+def leaves_shape_free(given: Mapping[str, Any]) -> bool:
+    return given["kernel"] == "auto" and given.keys() <= {"kernel", "outputscale", "noise", "calibration"}
+
+
 def members_from(
-    scales: Scales, given: Mapping[str, Any], infer_noise: bool
+    scales: Scales, given: Mapping[str, Any], infer_noise: bool, infer_error: bool
 ) -> tuple[list[Hyperparameters], frozenset[str]]:
     """From the constructor's hyperparameters that are not None: the GPs, and what is left for `fit`."""
     first = {name: value for name, value in given.items() if name != "members"}
@@ -52,8 +56,10 @@ def members_from(
         members[0] = members[0].updated(noise=declarations(scales)["noise"].default)
     free = {"outputscale", "calibration", *["noise"] * infer_noise, *["lengthscale"] * isinstance(given["kernel"], str)}
     free -= given.keys()
+    if "sceptical" not in given:
+        free |= {*["error"] * infer_error, *["error_length"] * bool(scales.errors and free)} - given.keys()
     if given["kernel"] == "auto":
-        free |= {"kernel", *["shape"] * (given.keys() <= {"kernel", "outputscale", "noise", "calibration"})}
+        free |= {"kernel", *["shape"] * leaves_shape_free(given)}
     if len(members) > 1 and free:
         raise ValueError("members fixes a whole average. Pass all of model.hyperparameters, or leave members out.")
     return members, frozenset(free)

@@ -117,11 +117,11 @@ class ModelState:
         return max(latent.size + sum(fantasy.X.shape[-2] for fantasy in self.fantasies) - latent.trend.rank.item(), 3)
 
     def without_values(self) -> Process:
-        """The leading GP given the boundaries and any derivatives, with its trend at its estimate."""
+        """The leading GP given the boundaries, samples and derivatives, with its trend at its estimate."""
         data, member = self.data, self.members()[0]
         hyper, rows = self.stored.read()[member.number], data.observations
         prior = hyper.prior(data, hyper.variance).with_trend(member.estimated_trend)
-        latent: Any = hyper.posterior(data, rows[rows.kind > 0], Posterior(prior, nugget=member.latent.nugget))
+        latent: Any = hyper.posterior(data, rows[~rows.run_values], Posterior(prior, nugget=member.latent.nugget))
         return hyper.process(data, latent, member.latent)
 
     def fitted(self, warm: bool) -> ModelState:

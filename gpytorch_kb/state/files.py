@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb import storage
-from gpytorch_kb.boundaries import KnownBoundary, KnownFunction, resolve_boundaries, signature
+from gpytorch_kb.boundaries import KnownFunction, resolve_boundaries, signature
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.data.runs import Derivatives, Runs
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import Hyperparameters
 from gpytorch_kb.fitting.pool import FitOptions
+from gpytorch_kb.state.build import emulated, of_surrogates
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.stored import StoredHyperparameters
 
@@ -36,7 +37,8 @@ def save(state: ModelState, path: str | os.PathLike) -> None:
         "names": data.names,
         "new_variance": data.new_variance,
         "scales": data.scales._asdict(),
-        "boundaries": signature.of_boundaries(data.layout.given, probes, bounds),
+        "boundaries": signature.of_boundaries(data.layout.originals, probes, bounds),
+        "surrogates": of_surrogates(data.layout),
         "trend": stored_trend,
         "hyperparameters": dict(stored.state_dict()),
         "options": {name: sorted(v) if isinstance(v, frozenset) else v for name, v in stored.options._asdict().items()},
@@ -82,12 +84,11 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
         "options": {"free": free, "doubted": doubted},
         "trend": "auto" if content["trend"] == "constant" else content["trend"],
         "own kernel": None,
+        "surrogates": None,
     }
 
 
-def load(
-    path: str | os.PathLike, boundaries: Iterable[KnownBoundary], trend: Any, build_kernel: Callable | None
-) -> ModelState:
+def load(path: str | os.PathLike, boundaries: Iterable[Any], trend: Any, build_kernel: Callable | None) -> ModelState:
     content = storage.read(path, KIND, VERSION)
     content = _from_version_1(content) if content["version"] == 1 else content
     runs = Runs(**content["runs"], derivatives=tuple(Derivatives(**record) for record in content["derivatives"]))
@@ -98,8 +99,9 @@ def load(
         raise ValueError(f"The model was saved with {saved}.")
     given: Any = resolve_boundaries(boundaries, runs.X.shape[1], names)
     given = signature.recognise(
-        given, content["boundaries"], scales.bounds, "The model", "Pass the same boundaries to load."
+        given, content["boundaries"], scales.bounds, "The model", "Pass the same boundaries to load.", rebuild=True
     )
+    given = emulated(resolve_boundaries(given, runs.X.shape[1], names), scales.box, content["surrogates"])
     layout = Layout(given, bool(kernel and kernel.separate))
     trend = _recognise_trend(trend, content["trend"], scales.bounds)
     options = FitOptions(**content["options"])

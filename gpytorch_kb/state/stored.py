@@ -87,7 +87,7 @@ class StoredHyperparameters(nn.Module):
     def needed(self) -> list[str]:
         """What must be estimated before a prediction."""
         own = ["kernel"] if self.own_kernel is not None and self.own_kernel.free else []
-        return sorted(TRAINABLE & self.options.free) + own
+        return sorted((TRAINABLE | {"error"}) & self.options.free) + own
 
     def fingerprint(self) -> list[float]:
         """Every number that predictions depend on. Unlike version counters, it also sees writes to `.data`."""

@@ -1,5 +1,7 @@
 """What a fit chose, in a few plain lines."""
 
+from collections.abc import Iterator
+
 import torch
 
 from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
@@ -32,7 +34,20 @@ def _member(hyper: Hyperparameters, logged: torch.Tensor) -> str:
         parts.append("log output" if abs(power) < 0.05 else f"output to the power {power:.2f}")
     if "departure" in values:
         parts.append(f"{'log of the ' * bool(values['departure'].any())}departure from the boundary")
-    return ", ".join(parts)
+    return ", ".join(parts) + ", without the doubted boundaries" * ("sceptical" in values)
+
+
+def _errors(state: ModelState) -> Iterator[str]:
+    hypers = [member.hyper for member in state.members() if "error" in member.hyper.values]
+    for each in (each for each in state.data.layout.stated if each.error):
+        place = ", ".join(f"{column_label(c, state.data.names)} = {at:g}" for c, at in each.fixed.items()) or "samples"
+        if each.error != "infer":
+            yield f"{place}: standard deviation {each.error:.2g}, stated"
+        elif (weight := sum(hyper.weight for hyper in hypers)) < 0.2:
+            yield f"{place}: the runs are predicted better without it"
+        else:
+            variance = sum(h.weight * h.error_sizes(h.calibration.variance_factor).variance(each) for h in hypers)
+            yield f"{place}: standard deviation up to about {(variance / weight) ** 0.5:.2g}, inferred"
 
 
 def _shares(state: ModelState, points: torch.Tensor) -> torch.Tensor:
@@ -60,7 +75,10 @@ def summary(state: ModelState) -> str:
     data, stored, dim = state.data, state.stored, state.data.boundaries.dim
     slopes = int((data.observations.kind > 0).sum())
     known = [_count(len(data.runs.X), "run"), *[_count(slopes, "derivative")] * bool(slopes)]
-    known.append(_count(len(data.layout.given), "boundary", "boundaries"))
+    planes = sum(boundary.samples is None for boundary in data.layout.given)
+    samples = data.layout.emulated_samples + sum(len(each.X) for each in data.layout.samples)
+    known += [_count(planes, "boundary", "boundaries")] * bool(planes or not samples)
+    known += [_count(samples, "boundary sample")] * bool(samples)
     title = f"KnownBoundaryGP: {', '.join(known)}, {_count(dim, 'input')}"
     if state.fantasies or stored.fingerprint() == stored.unestimated:
         return f"{title} ({'with fantasies' if state.fantasies else 'not fitted'})"
@@ -98,7 +116,8 @@ def summary(state: ModelState) -> str:
                 ", ".join(listed[:8]) + (f"; {dim - len(listed[:8])} more matter less" * (dim > len(listed[:8]))),
             )
         )
-    if data.layout.given:
+    lines += [("errors" * (not k), line) for k, line in enumerate(_errors(state))]
+    if data.layout.stated:
         lines.append(
             ("boundaries", f"make the intervals about {_narrowing(state, pool.probes[0].points):.1f} times narrower")
         )

@@ -54,7 +54,7 @@ def test_slopes_beside_a_rounded_boundary_are_as_good_as_stated():
 
 
 def test_a_rounded_gradient_gives_curvatures():
-    function = KnownFunction(wave, "f", numpy=True, gradient=lambda x: (4 * np.cos(4 * x)).round(4))
+    function = KnownFunction(wave, "f", takes="array", gradient=lambda x: (4 * np.cos(4 * x)).round(4))
     close(function(EDGE, (1, 1), BOX, [1]), -16 * torch.sin(4 * T), 0.02)
 
 
@@ -67,7 +67,7 @@ def test_a_rounded_gradient_gives_curvatures():
     ],
 )
 def test_real_detail_is_not_taken_for_noise(function, slope):
-    close(KnownFunction(lambda x: function(x[:, 1]), "f", numpy=True)(EDGE, (1,), BOX, [1]), slope(T), 1e-7)
+    close(KnownFunction(lambda x: function(x[:, 1]), "f", takes="array")(EDGE, (1,), BOX, [1]), slope(T), 1e-7)
 
 
 def test_steps_are_measured_once_whatever_the_units_or_the_first_rows():
@@ -160,4 +160,4 @@ def test_one_value_takes_few_python_calls():
 
 def test_a_masked_value_is_missing():
     with pytest.raises(ValueError, match="no finite value"):
-        KnownFunction(lambda x: np.ma.masked_less(x[:, 1], 0.5), "f", numpy=True)(EDGE, (), BOX)
+        KnownFunction(lambda x: np.ma.masked_less(x[:, 1], 0.5), "f", takes="array")(EDGE, (), BOX)

@@ -1,0 +1,148 @@
+"""From the constructor's arguments to a model's state."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
+from gpytorch_kb.boundaries.layout import Layout
+from gpytorch_kb.data.observations import RepeatsDiffer
+from gpytorch_kb.data.runs import Derivatives, Runs
+from gpytorch_kb.data.scales import boxes
+from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.fitting.hyperparameters import declarations
+from gpytorch_kb.fitting.pool import FitOptions, Pool
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Names,
+    as_bounds,
+    as_columns,
+    as_tensor,
+    column_index,
+    column_names,
+    in_column_order,
+)
+from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.state.arguments import as_arguments, leaves_shape_free, members_from
+from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.state.stored import StoredHyperparameters
+from gpytorch_kb.state.surrogate import with_surrogates
+
+
+def build_state(
+    train_X: ArrayLike,
+    train_Y: ArrayLike,
+    boundaries: Any = (),
+    *,
+    bounds: ArrayLike = None,
+    train_Yvar: ArrayLike = None,
+    train_dY: ArrayLike = None,
+    derivatives: Any = (),
+    kernel: str | Callable[[Tensor], Any] = "auto",
+    trend: Any = "auto",
+    log_inputs: Any = "auto",
+    log_output: Any = "auto",
+    average: bool = True,
+    samples: Sequence[Any] | None = None,
+    **given: Any,
+) -> ModelState:
+    """As for `KnownBoundaryGP`, but a user's own `kernel` comes as a function that builds it from the inputs."""
+    lengthscale, outputscale = given.get("lengthscale"), given.get("outputscale")
+    given = {name: value for name, value in given.items() if value is not None}
+    extras = list(derivatives) if isinstance(derivatives, Iterable) else [derivatives]
+    if not all(isinstance(extra, Derivatives) for extra in extras):
+        raise TypeError("derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY.")
+    names = column_names(train_X) or column_names(bounds) or next((e.names for e in extras if e.names), None)
+    if train_X is None:
+        train_X = _no_inputs(bounds, extras, lengthscale, names)
+    if "noise" in given and train_Yvar is not None and not isinstance(train_Yvar, str):
+        raise ValueError("Both noise and train_Yvar state the noise variance. Give one of them.")
+    doubt_values = train_Yvar is None and "noise" not in given
+    train_Yvar = "infer" if "noise" in given and train_Yvar is None else train_Yvar
+    runs = Runs.checked(train_X, train_Y, train_Yvar, train_dY, None, names)
+    dim, device = runs.X.shape[1], runs.X.device
+    runs = replace(runs, derivatives=tuple(extra.resolved(dim, names, device) for extra in extras))
+    box = None if bounds is None else as_bounds(bounds, dim, names, runs.sites).to(device)
+    own_kernel = kernel(runs.X) if callable(kernel) else None
+    if own_kernel and own_kernel.sets_variance:
+        given.setdefault("outputscale", 1.0)
+    inferred = isinstance(train_Yvar, str)
+    stated = runs.variance if len(runs.X) or train_Yvar is None or inferred else as_tensor(train_Yvar, "train_Yvar")
+    new_variance = math.nan if inferred else stated.mean().nan_to_num(0).item()
+    spread = 1.0 if outputscale is None else as_tensor(outputscale, "outputscale").abs().max().sqrt().item() or 1.0
+    given, logged = {"kernel": own_kernel or str(kernel), **given}, _log_columns(log_inputs, dim, names)
+    layout = Layout(resolve_boundaries(boundaries, dim, names), bool(own_kernel and own_kernel.separate))
+    if layout.samples:
+        around = boxes(runs.sites, layout, box)[1]
+        layout = Layout(emulated(layout.stated, around, samples, leaves_shape_free(given), logged), layout.separate)
+    try:
+        data = TrainingData.gather(runs, layout, trend, box, names, new_variance, spread)
+    except RepeatsDiffer:
+        if not doubt_values:
+            raise
+        noisy, inferred = replace(runs, variance=runs.variance * math.nan), True
+        data = TrainingData.gather(noisy, layout, trend, box, names, math.nan, spread)
+    if lengthscale is not None:
+        given["lengthscale"] = in_column_order(lengthscale, "lengthscale", names)
+    members, free = members_from(data.scales, given, inferred, any(b.error == "infer" for b in layout.stated))
+    doubt_gradients = (doubt_values or new_variance != 0) and "gradient_noise" not in given
+    doubted = frozenset(["noise"] * doubt_values + ["gradient_noise"] * doubt_gradients)
+    doubted |= {"sample_noise"} if layout.samples and doubt_values and "sample_noise" not in given else set()
+    choices = FitOptions(free, logged, _choice(log_output), bool(average), doubted)
+    at_infinity = data.boundaries.infinite
+    if at_infinity and trend == "linear":
+        raise ValueError('trend="linear" grows without end, so it cannot have a limit. Leave trend at "auto".')
+    if (logged or choices.log_output or at_infinity or data.scales.errors) and len(members) == 1:
+        members[0] = Pool(data, choices, declarations(data.scales)).start(members[0], frozenset(["noise"] * inferred))
+    # A kernel that does not suit the boundaries or the derivatives is refused here.
+    members[0].prior(data).locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
+    stored = StoredHyperparameters(members, choices, data.scales)
+    return ModelState(data, stored)
+
+
+def _face_state(
+    logged: Any, free: list[int], X: Tensor, y: Tensor, edges: list[KnownBoundary], bounds: Tensor, given: Any
+) -> ModelState:
+    if given:
+        return build_state(X, y, edges, bounds=bounds, **given)
+    own = [k for k, column in enumerate(free) if column in (logged or ()) and bounds[0, k] > 0]
+    return build_state(X, y, edges, bounds=bounds, log_inputs=own or "auto").fitted(warm=False)
+
+
+def emulated(stated: Sequence[Any], box: Tensor, saved: Any, every_face: bool = False, logged: Any = None) -> list[Any]:
+    """`with_surrogates`, by the default fit."""
+    return with_surrogates(stated, box, saved, every_face, partial(_face_state, logged))
+
+
+def of_surrogates(layout: Layout) -> list[Any] | None:
+    """What `emulated` takes as `saved`."""
+    sets: Any = [each for each in layout.stated if each in layout.samples or getattr(each, "samples", None)]
+    found = [None if each in layout.samples else as_arguments(each.function.state.stored.read()) for each in sets]
+    return found if any(found) else None
+
+
+def _choice(log_output: Any) -> bool | None:
+    if log_output not in ("auto", True, False):
+        raise ValueError(f'log_output is {log_output!r}. Use "auto", True or False.')
+    return None if log_output == "auto" else bool(log_output)
+
+
+def _log_columns(log_inputs: Any, dim: int, names: Names) -> tuple[int, ...] | None:
+    if isinstance(log_inputs, str) and log_inputs == "auto":
+        return None
+    return tuple(sorted({column_index(c, "log_inputs", dim, names) for c in as_columns(log_inputs, "log_inputs")}))
+
+
+def _no_inputs(bounds: ArrayLike, derivatives: list[Derivatives], lengthscale: ArrayLike, names: Names) -> Tensor:
+    """An empty `0 x d` table, where something says what d is."""
+    if bounds is not None:
+        return as_bounds(bounds, None, names)[:0]
+    if derivatives:
+        return derivatives[0].X[:0]
+    if lengthscale is not None and (lengths := as_tensor(lengthscale, "lengthscale")).ndim:
+        return lengths.new_empty(0, lengths.numel())
+    raise ValueError("With no runs, the model needs bounds: a (2, d) box of the inputs of interest.")

@@ -1,0 +1,115 @@
+"""Samples on a face become a boundary, whose function is an emulator of that face.
+
+As rows of a GP they would be far less use: the GPs that gain most need a value at every projection.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary, KnownFunction
+from gpytorch_kb.boundaries.layout import contains
+from gpytorch_kb.boundaries.projected import known_on
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.rows import Segment, join
+from gpytorch_kb.processes.process import Moments, Paths
+from gpytorch_kb.state.current import ModelState
+
+
+class Surrogate(KnownFunction):
+    """The mean of an emulator of the `free` columns. Its uncertainty is the source of a `Discrepancy`."""
+
+    def __init__(self, state: ModelState, free: list[int]) -> None:
+        super().__init__(self, "The emulator of the samples")
+        self.state, self.free, self._callable = state, free, None
+
+    def _within(self, points: Tensor, wrt: Wrt) -> Segment:
+        return Segment(points[..., self.free].to(self.state.data.runs.X), tuple(map(self.free.index, wrt)))
+
+    def __call__(self, X: Tensor, wrt: Wrt, *args: Any, **options: Any) -> Tensor:
+        return self.state.process().at([self._within(X, wrt)]).mean.to(X)
+
+    def _moments(self, segment: Segment, apart: bool) -> Moments:
+        """`apart` makes each point a batch of its own."""
+        if (key := (self, segment.wrt, apart)) not in (memo := segment.known.memo):
+            points = segment.points[..., None, :] if apart else segment.points
+            memo[key] = self.state.process().at([self._within(points, segment.wrt)], mean=False)
+        return memo[key]
+
+    def _tile(self, first: Segment, second: Segment, diag: bool) -> Tensor:
+        if not set(self.free).issuperset(first.wrt + second.wrt):
+            return first.points.new_zeros(())
+        same = first.known is second.known
+        if diag and same and first.wrt == second.wrt:
+            return self._moments(first, False).variance.to(first.points)
+        memo = first.known.memo if same else {}  # Every step of a fit asks for the runs' own.
+        if (key := (self, first.wrt, second.wrt, diag)) not in memo:
+            left, right, process = self._moments(first, diag), self._moments(second, diag), self.state.process()
+            tile = process.joint_covariance(left) if left is right else process.covariance(left, right)
+            memo[key] = (tile[..., 0, 0] if diag else tile).to(first.points)
+        return memo[key]
+
+    def between(self, pairs: Sequence[tuple[Segment, Segment]], diag: bool) -> list[Tensor]:
+        return [self._tile(*pair, diag) for pair in pairs]
+
+    def deviations(self, shape: torch.Size) -> Paths:
+        draw = self.state.process().paths(shape)
+
+        def one(points: Tensor, wrt: Wrt, *_: Any) -> Tensor:
+            along = set(self.free).issuperset(wrt)
+            return along * (draw([self._within(points, wrt * along)]).to(points) - self(points, wrt * along))
+
+        return lambda rows: join([one(*segment) for segment in rows], -1, 1)
+
+
+def _on_face(other: KnownBoundary, face: KnownBoundary, free: list[int], box: Tensor, points: Tensor) -> Tensor:
+    full = points.new_zeros(len(points), box.shape[1]).index_copy(1, points.new_tensor(free).long(), points)
+    return known_on(other, face.project(full), (), box)
+
+
+def _edges(face: KnownBoundary, others: Sequence[Any], free: list[int], box: Tensor) -> list[KnownBoundary]:
+    """Where boundaries that have no error cross the face, in its own columns."""
+    crossing = [b for b in others if not (b.error or face.error) and b.fixed.keys().isdisjoint(face.fixed)]
+    return [
+        KnownBoundary(
+            {free.index(column): at for column, at in other.fixed.items()},
+            partial(_on_face, other, face, free, box),
+            [free.index(column) for column in other.wrt],
+        )
+        for other in crossing
+    ]
+
+
+def with_surrogates(
+    stated: Sequence[Any], box: Tensor, saved: Sequence[Any] | None, every_face: bool, build: Callable[..., ModelState]
+) -> list[Any]:
+    """The boundaries, with one in place of each set of samples that lies on a face of its own.
+
+    Args:
+        stated: Boundaries and samples.
+        box: The region of interest.
+        saved: The emulators' hyperparameters, or None, for each set of samples. Without this they are fitted.
+        every_face: False leaves alone all the samples that can be rows, which those at infinity cannot.
+        build: Takes the free columns, the samples, their edges, their bounds and any hyperparameters.
+    """
+    found, sets = list(stated), [k for k, each in enumerate(stated) if isinstance(each, BoundarySamples)]
+    if saved is not None and len(saved) != len(sets):
+        raise ValueError(f"samples has {len(saved)} entries, for {len(sets)} BoundarySamples. Pass the same ones.")
+    for k in sorted(sets, key=lambda k: (stated[k].doubt, list(stated[k].fixed.items()))):
+        samples, given = stated[k], None if saved is None else saved[sets.index(k)]
+        free = [column for column in range(box.shape[1]) if column not in samples.fixed]
+        planes, at_limit = [each for each in found if isinstance(each, KnownBoundary)], samples.X.isinf().any()
+        face: Any = samples.fixed and free and KnownBoundary(samples.fixed, 0.0, error=samples.error)
+        own_face = face and not any(contains(face, other) or contains(other, face) for other in planes)
+        if own_face and (given or at_limit or (saved is None and every_face and len(samples.X) > len(free) + 3)):
+            X = samples.X[:, free].to(box)
+            bounds = torch.stack(torch.cat([box[:, free], X]).aminmax(dim=0))
+            state = build(free, X, samples.y, _edges(face, planes, free, box), bounds, given)
+            face.function, face.samples, face.slot = Surrogate(state, free), samples, samples.slot
+            found[k] = face
+        elif at_limit:
+            raise ValueError(f"{samples} lie in a limit that another boundary gives, or at one point. Drop them.")
+    return found
