@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from operator import mul
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from gpytorch_kb.kernels.product import Slack
 from gpytorch_kb.kernels.rows import Rows, as_pair, join
 from gpytorch_kb.kernels.squeeze import Squeeze
 from gpytorch_kb.kernels.warp import Warp
-from gpytorch_kb.processes.errors import ErrorSizes, discrepancies
+from gpytorch_kb.processes.errors import ErrorSizes, discrepancies, with_errors
 from gpytorch_kb.processes.gaussian import FIT_NUGGET, LEAST_NUGGET
 from gpytorch_kb.processes.mapped import Mapped
 from gpytorch_kb.processes.outputs import BoxCox, Departure, OutputMap
@@ -178,6 +178,10 @@ class Hyperparameters:
         """Whether the simulator itself is the GP."""
         return not self.values.keys() & {"power", "departure"}
 
+    @property
+    def has_one_sign(self) -> bool:
+        return "departure" in self.values and bool(self.values["departure"].any())
+
     def told(self, data: TrainingData) -> TrainingData:
         """What of the data this GP uses."""
         return data.trusted if "sceptical" in self.values else data
@@ -225,7 +229,7 @@ class Hyperparameters:
         trend: Any = Trend(data.trend.known, 1, data.trend.box, values["plane"]) if "plane" in values else data.trend
         if departure or transform:  # The flat prior makes the level immaterial, and the latent one is near zero.
             trend = replace(trend, known=0 * trend.known)
-        if data.layout.approximate:
+        if data.layout.approximate and not self.has_one_sign:
             own = self.values["outputscale"][..., 0]
             sizes, variance = self.error_sizes(1.0 if scale is None else scale / own), own if scale is None else scale
             variance = variance if prior.scale is None else variance * prior.scale
@@ -286,4 +290,8 @@ class Hyperparameters:
         """The simulator's process, from the latent one."""
         if self.is_plain:
             return latent
-        return Mapped(latent, self.output(data), VARIANCE_FLOOR * data.scales.spread**2, centre)
+        output, prior, boundaries = self.output(data), cast(Any, latent.prior), self.told(data).boundaries
+        if boundaries.layout.approximate and self.has_one_sign and centre is None:
+            errors = discrepancies(boundaries, prior, output, self.error_sizes(1.0), prior.scale)
+            latent, centre = with_errors(latent, errors, self.values["departure"]), latent
+        return Mapped(latent, output, VARIANCE_FLOOR * data.scales.spread**2, centre)

@@ -212,7 +212,7 @@ class Pool:
         may_map = may_map and (data.stated_trend != "linear" or bool(options.log_output))
         if recipe.departure and not (may_map and self._has_faces and not noisy):
             return None
-        if recipe.departure == "one sign" and data.layout.approximate:  # Its exponential leaves no room for an error.
+        if recipe.departure == "one sign" and data.trusted is not data:  # Its likelihood ignores errors.
             return None
         if recipe.kernel == "radial_matern52" and any(len(wrt) > 2 for wrt in data.orders):
             return None

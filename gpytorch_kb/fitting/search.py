@@ -52,7 +52,8 @@ class Search:
         for number in numbers:
             hyper = candidates[number].hyper
             kernel = hyper.kernel if isinstance(hyper.kernel, str) else number
-            alike[kernel, "departure" in hyper.values, self.evidence and hyper.is_plain].append(number)
+            linearised = bool(self.likelihood.data.layout.approximate) and hyper.has_one_sign
+            alike[kernel, "departure" in hyper.values, linearised, self.evidence and hyper.is_plain].append(number)
         return list(alike.values())
 
     def _value(self, hyper: Hyperparameters, name: str) -> Tensor:

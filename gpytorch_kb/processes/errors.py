@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add, mul
 from typing import Any
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary
 from gpytorch_kb.boundaries.projected import BoundarySet
-from gpytorch_kb.jets import Jet, Remembered, product, splits
+from gpytorch_kb.jets import Jet, Remembered, compose, product, splits
 from gpytorch_kb.kernels.rows import Rows, Segment, as_pair, join
 from gpytorch_kb.kernels.stationary import Gaussian, exponent
 from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.processes.outputs import OutputMap
+from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.process import Paths
 from gpytorch_kb.processes.trend import Trend
@@ -68,6 +69,21 @@ class Discrepancy:
             return self.share.sqrt()[..., None] * join(each, -1, 1)  # type: ignore[arg-type]
 
         return evaluate
+
+
+def _unlinked(centre: Posterior, size: Tensor, segment: Segment) -> Jet:
+    """One over the slope of a departure's exponential, at the mean of `centre`."""
+    mean = Remembered(lambda wrt: centre.at([segment._replace(wrt=wrt)]).mean)
+    return compose(lambda order: (-mean(()) / size).clamp(-30, 30).exp() / (-size) ** order, mean)
+
+
+def with_errors(centre: Posterior, errors: Sequence[Discrepancy], size: Tensor) -> Posterior:
+    """A departure of one sign has no room for an error. Its linearisation about a posterior that ignores them has."""
+    linear = [replace(error, amplitudes=[*error.amplitudes, partial(_unlinked, centre, size)]) for error in errors]
+    found = replace(centre, prior=replace(centre.prior, errors=linear), layers=())  # type: ignore[type-var]
+    for layer in centre.layers:
+        found = found.given(found.at(layer.observed.rows), layer.values, layer.noise, layer.shared)
+    return found
 
 
 def _fenced(fence: Prior, segment: Segment) -> Jet:

@@ -14,7 +14,7 @@ from gpytorch_kb.jets import Jet, Remembered, compose, product
 from gpytorch_kb.kernels.rows import Segment, row_kronecker
 from gpytorch_kb.kernels.warp import Warp, Warped
 
-SHIFT = 1e-4
+SHIFT = 1e-6
 """The closeness on an approximate face. It leaves the latent process a way to move the simulator there."""
 
 

@@ -78,7 +78,9 @@ def build_state(
     layout = Layout(resolve_boundaries(boundaries, dim, names), bool(own_kernel and own_kernel.separate))
     if layout.samples:
         around = boxes(runs.sites, layout, box)[1]
-        layout = Layout(emulated(layout.stated, around, samples, leaves_shape_free(given), logged), layout.separate)
+        variance = runs.Y.var().nan_to_num(0.0).item() if len(runs.Y) > 1 else 0.0
+        stated = emulated(layout.stated, around, samples, leaves_shape_free(given), logged, variance or spread**2)
+        layout = Layout(stated, layout.separate)
     try:
         data = TrainingData.gather(runs, layout, trend, box, names, new_variance, spread)
     except RepeatsDiffer:
@@ -105,17 +107,18 @@ def build_state(
 
 
 def _face_state(
-    logged: Any, free: list[int], X: Tensor, y: Tensor, edges: list[KnownBoundary], bounds: Tensor, given: Any
+    logged: Any, variance: float, free: list[int], X: Tensor, y: Tensor, edges: list[KnownBoundary], bounds: Tensor, given: Any
 ) -> ModelState:
     if given:
         return build_state(X, y, edges, bounds=bounds, **given)
     own = [k for k, column in enumerate(free) if column in (logged or ()) and bounds[0, k] > 0]
-    return build_state(X, y, edges, bounds=bounds, log_inputs=own or "auto").fitted(warm=False)
+    scale = variance if (y == y[0]).all() else None  # Samples that are all equal have none of their own.
+    return build_state(X, y, edges, bounds=bounds, log_inputs=own or "auto", outputscale=scale).fitted(warm=False)
 
 
-def emulated(stated: Sequence[Any], box: Tensor, saved: Any, every_face: bool = False, logged: Any = None) -> list[Any]:
-    """`with_surrogates`, by the default fit."""
-    return with_surrogates(stated, box, saved, every_face, partial(_face_state, logged))
+def emulated(stated: Sequence[Any], box: Tensor, saved: Any, every_face: bool = False, *settings: Any) -> list[Any]:
+    """`with_surrogates`. To fit them it needs the `settings`: the log inputs, and the variance of the runs."""
+    return with_surrogates(stated, box, saved, every_face, partial(_face_state, *settings or (None, 1.0)))
 
 
 def of_surrogates(layout: Layout) -> list[Any] | None:
