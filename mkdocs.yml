@@ -14,6 +14,7 @@ nav:
       - tutorials/05_design_and_optimisation.md
       - tutorials/06_arabidopsis.md
       - tutorials/07_outside_simulator.md
+      - tutorials/08_multi_fidelity.md
   - mathematics.md
   - fitting.md
   - benchmarks.md

@@ -30,7 +30,7 @@ def simulator(run):
     return float(subprocess.check_output([sys.executable, "-c", PROGRAM, *map(str, run[0].tolist())]))
 
 
-vacuum = KnownBoundary.from_numpy({"drag": 0.0}, lambda x: x[:, 1] + 3 * 9.81)
+vacuum = KnownBoundary.from_frame({"drag": 0.0}, lambda x: x["speed"] + 3 * 9.81)
 bounds = pd.DataFrame({"drag": [0.0, 0.02], "speed": [0.0, 30.0]})
 
 # %% [markdown]

@@ -131,9 +131,9 @@ def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations
         add((column,), runs.X, runs.gradients[:, column], torch.zeros_like(runs.Y), numbers)
     for extra in runs.derivatives:
         add(extra.wrt, extra.X, extra.values, extra.variance)
-    for source, samples in enumerate(layout.samples):
+    for number, samples in enumerate(layout.samples):
         y = samples.y.to(runs.Y)
-        add((), samples.X.to(y), y, torch.full_like(y, torch.nan if samples.error else 0.0), source=source)
+        add((), samples.X.to(y), y, torch.full_like(y, torch.nan if samples.error else 0.0), source=number)
     parts = []
     for kind, (wrt, found) in enumerate(groups.items()):
         points, values, variance, run, source, spare = (torch.cat(column) for column in zip(*found, strict=True))

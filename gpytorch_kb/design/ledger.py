@@ -29,9 +29,7 @@ Runs that went to an executor together share a `batch`."""
 class Ledger:
     """The entries are in the order in which their runs start. The arguments identify the starting model."""
 
-    def __init__(
-        self, start: dict[str, Tensor], names: Names, boundaries: Sequence[Any], probes: Tensor
-    ) -> None:
+    def __init__(self, start: dict[str, Tensor], names: Names, boundaries: Sequence[Any], probes: Tensor) -> None:
         self._boundaries, signatures = boundaries, signature.of_boundaries(boundaries, probes, start["bounds"])
         self._owner: dict[str, Any] = {"start": start, "names": names, "boundaries": signatures}
         self._path: Path | None = None

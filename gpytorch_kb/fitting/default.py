@@ -54,14 +54,15 @@ class _Fit:
             self.declared |= given.kernel.declarations(self.declared["lengthscale"].unit)
         self.pool, self.shaped = Pool(data, options, self.declared), "shape" in options.free
         self.stated_noise = bool((data.fitted_observations.variance > 0).any())
+        self.stated_errors = bool(data.layout.emulated_samples) or any(
+            0 < b.doubt < math.inf for b in data.layout.stated
+        )
         self.announced = frozenset({"noise"} if math.isnan(data.new_variance) else ())
 
     def search(self, rows: Observations) -> Search:
         free = self.options.free
         fixed_noise = self.stated_noise or bool(self.announced - free - self.options.doubted)
-        stated = [each for each in (*self.data.layout.approximate, *self.data.layout.samples) if each.error != "infer"]
-        fixed_noise |= any(each.error or getattr(each, "samples", None) for each in stated)
-        fixed_noise |= "error" in self.given.values.keys() - free
+        fixed_noise |= self.stated_errors or "error" in self.given.values.keys() - free
         if "noise" in self.options.doubted:  # So that a twin's noise applies. The other candidates have none.
             rows = replace(rows, variance=rows.variance.masked_fill(rows.run_values & (rows.variance == 0), math.nan))
         scarce = len(rows) <= SCARCE and self.data.samples.informative
@@ -70,7 +71,10 @@ class _Fit:
 
     def starts(self, search: Search, noises: frozenset[str]) -> list[Candidate]:
         found = self.pool.candidates(self.pool.start(self.given, noises), "noise" in noises or self.stated_noise)
-        return search.best_starts([self.prepared(search, candidate) for candidate in found])
+        found = [self.prepared(search, candidate) for candidate in found]
+        if search.profile or not (self.stated_errors and "outputscale" in self.options.free):
+            return search.best_starts(found)
+        return [*map(search.rescaled, replace(search, profile=True).best_starts(found))]
 
     def prepared(self, search: Search, candidate: Candidate) -> Candidate:
         searched = {
@@ -111,6 +115,7 @@ class _Fit:
     def kept(self, candidates: list[Candidate], rows: int) -> list[Candidate]:
         if not self.shaped:
             return [min(candidates, key=lambda candidate: candidate.loss)]
+        rows += int(self.data.observations.spare.sum())
         return weighted(candidates, 1 if not self.options.average else MOST_MEMBERS if rows < 1000 else 2)
 
     def finished(self, members: list[Candidate], others: Sequence[Hyperparameters]) -> list[Hyperparameters]:

@@ -1,5 +1,6 @@
 """Maximise the posterior over the hyperparameters of several GPs at once. Those of one structure share a batch."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -110,6 +111,14 @@ class Search:
         ]
         chosen = torch.stack([*map(self.losses, trials)]).argmin(0).tolist()
         return [trials[best][number] for number, best in enumerate(chosen)]
+
+    def rescaled(self, candidate: Candidate) -> Candidate:
+        """With about its best outputscale. That of a departure may be decades from the output's variance."""
+        with contextlib.suppress(FloatingPointError, torch.linalg.LinAlgError):
+            squares, _, count, _ = self.likelihood.terms(candidate.hyper)
+            if 0 < squares < math.inf:
+                return candidate._replace(hyper=candidate.hyper.updated(outputscale=(squares / count)[None]))
+        return candidate
 
     def improve(
         self, candidates: Sequence[Candidate], evaluations: int, step: float = 1.0, review: Any = None

@@ -1,5 +1,6 @@
 """A GPyTorch mean conditioned on known boundaries."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -90,6 +91,8 @@ class KnownBoundaryMean(Mean, Linked):
         like = rows[0].points
         process, dtype = self.kernel.process(like), like.dtype if like.is_floating_point() else self.kernel.dtype
         trend = self._trend(None if self.kernel.is_view else process.units, like, dtype)
+        if process.prior.trend is not None:  # A view's kernel needs its trend's basis.
+            trend = replace(process.prior.trend, known=trend.known)
         process = process.with_prior(process.prior.with_trend(trend))
         rows = process.locate(rows)
         if process.prior.projects and like.numel():

@@ -55,7 +55,7 @@ class Squeeze(NamedTuple):
         return torch.where(self.limits > 0, self.lower + (self.upper - self.lower) * (here - low) / (high - low), x)
 
     def derivative(self, x: Tensor, order: int) -> Tensor:
-        function: Callable[[Tensor], Tensor] = self
+        function: Any = self
         for _ in range(order):
             function = partial(_slope, function)
         return function(x.contiguous())

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
@@ -31,6 +33,8 @@ from gpytorch_kb.state.arguments import as_arguments, leaves_shape_free, members
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.stored import StoredHyperparameters
 from gpytorch_kb.state.surrogate import with_surrogates
+
+FEW_SAMPLES = 300
 
 
 def build_state(
@@ -79,8 +83,8 @@ def build_state(
     if layout.samples:
         around = boxes(runs.sites, layout, box)[1]
         variance = runs.Y.var().nan_to_num(0.0).item() if len(runs.Y) > 1 else 0.0
-        stated = emulated(layout.stated, around, samples, leaves_shape_free(given), logged, variance or spread**2)
-        layout = Layout(stated, layout.separate)
+        known = emulated(layout.stated, around, samples, leaves_shape_free(given), logged, variance or spread**2)
+        layout = Layout(known, layout.separate)
     try:
         data = TrainingData.gather(runs, layout, trend, box, names, new_variance, spread)
     except RepeatsDiffer:
@@ -107,13 +111,35 @@ def build_state(
 
 
 def _face_state(
-    logged: Any, variance: float, free: list[int], X: Tensor, y: Tensor, edges: list[KnownBoundary], bounds: Tensor, given: Any
+    logged: Any,
+    variance: float,
+    free: list[int],
+    X: Tensor,
+    y: Tensor,
+    edges: list[KnownBoundary],
+    bounds: Tensor,
+    given: Any,
 ) -> ModelState:
     if given:
         return build_state(X, y, edges, bounds=bounds, **given)
     own = [k for k, column in enumerate(free) if column in (logged or ()) and bounds[0, k] > 0]
     scale = variance if (y == y[0]).all() else None  # Samples that are all equal have none of their own.
-    return build_state(X, y, edges, bounds=bounds, log_inputs=own or "auto", outputscale=scale).fitted(warm=False)
+    options: dict[str, Any] = {
+        "bounds": bounds,
+        "log_inputs": own or "auto",
+        "outputscale": scale,
+        "average": len(X) < 1000,
+    }
+    order, count = torch.from_numpy(np.random.default_rng(0).permutation(len(X))), FEW_SAMPLES
+    while 2 * count < len(X):  # Some of a large table fix the hyperparameters, if they predict more of it.
+        first, further = order[:count], order[count : 2 * count]
+        state = build_state(X[first], y[first], edges, **options).fitted(warm=False)
+        found = state.process().at([Segment(X[further])])
+        squares = (found.mean - y[further]).square() / (found.variance + state.new_noise())
+        if squares.median() < 1 and (state.new_noise() or count > FEW_SAMPLES):
+            return build_state(X, y, edges, bounds=bounds, **as_arguments(state.stored.read()))
+        count *= 3
+    return build_state(X, y, edges, **options).fitted(warm=False)
 
 
 def emulated(stated: Sequence[Any], box: Tensor, saved: Any, every_face: bool = False, *settings: Any) -> list[Any]:

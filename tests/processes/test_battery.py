@@ -1,5 +1,6 @@
 """The checks that every process passes. A new kind of process gets a line in PROCESSES."""
 
+import math
 from functools import cache
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from helpers import close, points, unit_box
 from oracle import Wave
 
-from gpytorch_kb import KnownBoundary, KnownBoundaryGP
+from gpytorch_kb import BoundarySamples, KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.kernels.families import KERNELS
@@ -39,6 +40,8 @@ SHAPES = {
     "importance": tensor([1.0, -0.5, 0.2]),
 }
 CORNER = [*FACE, KnownBoundary({1: 1.0}, f)]
+LOOSE, LIMIT = KnownBoundary({1: 1.0}, f, error=0.1), KnownBoundary({1: -math.inf}, lambda x: 3 + x[:, 0].sin())
+SLANTED, FACE_FIT = points(5, 3, 2)[:, [0, 1, 1]], {"kernel": "rbf", "lengthscale": 0.5, "outputscale": 1.0}
 
 
 def model(boundaries, gradients=False, **given):
@@ -80,6 +83,17 @@ PROCESSES = {
         [LOWEST := KnownBoundary({0: 0.0}, lambda x: 0.1 * f(x))][:0],
         lambda: model([LOWEST], departure=20.0, outputscale=100.0),
     ),
+    "approximate": (FACE, lambda: model([*FACE, LOOSE], True, error_length=1.2)),
+    "approximate, transformed": (FACE, lambda: model([*FACE, LOOSE], True, power=0.3, anchors=[1, 3, 5])),
+    "approximate departure": (FACE, lambda: model([*FACE, LOOSE], True, departure=0, approach=1.0)),
+    "approximate, of one sign": (
+        [],
+        lambda: model([KnownBoundary({0: 0.0}, lambda x: 0.1 * f(x), error=0.05)], departure=20.0, outputscale=100.0),
+    ),
+    "on samples with an error": (FACE, lambda: model([*FACE, BoundarySamples(SLANTED, f(SLANTED), 0.05)])),
+    "on a sampled face": (FACE, lambda: model([*FACE, CORNER[1].sampled(BOX, 7)], samples=[FACE_FIT])),
+    "with a limit": (SLOPED[1:], lambda: model([SLOPED[1], LIMIT], True, tail=0.3, middle=0.2, warp={"growth": 0.3})),
+    "departure from a limit": ([], lambda: model([LIMIT], True, departure=0, approach=1.0)),
     "the default fit": (FACE, lambda: KnownBoundaryGP(RUNS, f(RUNS), FACE, bounds=BOX).fit().state.process()),
 }
 pytestmark = pytest.mark.parametrize("name", PROCESSES)
