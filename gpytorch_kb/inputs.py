@@ -20,6 +20,8 @@ Wrt = tuple[int, ...]
 
 def as_array(data: ArrayLike, name: str) -> np.ndarray:
     """`data` as a writable float64 or complex array, with NaN for whatever is missing."""
+    if hasattr(data, "iloc") and data.ndim == 2 and all(dtype == np.float64 for dtype in set(data.dtypes)):
+        data = data.to_numpy()
     if hasattr(data, "columns"):  # One by one, or a frame may cast its times to numbers.
         data = [as_array(column, f"The column {label!r} of {name}") for label, column in _columns(data).items()]
         return np.ascontiguousarray(np.transpose(data))
@@ -112,12 +114,20 @@ def as_values(data: ArrayLike, name: str, count: int, allow_nan: bool = False, u
     if values.numel() != count or values.shape not in ((), (count,), (count, 1)):
         several = values.ndim == 2 and len(values) == count
         remedy = (
-            "For several outputs, put one model each in a ModelListGP."
+            "This model has one output. For several, build it from an (n, k) train_Y."
             if several
             else f"Give one for each of the {count} {unit}."
         )
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but needs ({count},) or ({count}, 1). {remedy}")
     return values.reshape(count)
+
+
+def as_outputs(data: ArrayLike, name: str, rows: int, count: int, names: Names) -> Tensor:
+    """`data` as a `rows x count` table in the order of `names`, with NaN for what is missing."""
+    table = as_tensor(in_column_order(data, name, names), name, allow_nan=True)
+    if table.shape != (rows, count) and not (table.ndim == 1 and 1 in (rows, count) and len(table) == rows * count):
+        raise ValueError(f"{name} has shape {tuple(table.shape)}, but needs {(rows, count)}: a column for each output.")
+    return table.view(rows, count)
 
 
 def as_variances(data: ArrayLike, name: str, count: int, unit: str = "rows of inputs") -> Tensor:
@@ -180,16 +190,18 @@ def as_columns(columns: Column | Iterable[Column], name: str) -> tuple[Column, .
     return tuple(column if isinstance(column, str) else int(column) for column in listed)
 
 
-def column_index(column: Column, name: str, dim: int | None, names: Sequence[str] | None = None) -> int:
+def column_index(
+    column: Column, name: str, dim: int | None, names: Sequence[str] | None = None, of: str = "inputs"
+) -> int:
     """The index of a column given by index or by name."""
     if isinstance(column, str):
         if names is None:
-            raise ValueError(f"{name} names the column {column!r}, but the inputs have no names. Use its index.")
+            raise ValueError(f"{name} names the column {column!r}, but the {of} have no names. Use its index.")
         if column not in names:
-            raise ValueError(f"{name} names the column {column!r}, but the inputs are {list(names)}. Use one of those.")
+            raise ValueError(f"{name} names the column {column!r}, but the {of} are {list(names)}. Use one of those.")
         return names.index(column)
     if dim is not None and column >= dim:
-        raise ValueError(f"{name} names column {column}, but the inputs have {dim} columns. Use 0 to {dim - 1}.")
+        raise ValueError(f"{name} names column {column}, but the {of} have {dim} columns. Use 0 to {dim - 1}.")
     return column
 
 
@@ -198,9 +210,9 @@ def as_wrt(wrt: Column | Iterable[Column], dim: int | None, names: Names = None)
     return tuple(sorted(column_index(column, "wrt", dim, names) for column in as_columns(wrt, "wrt")))
 
 
-def column_label(column: int, names: Names) -> str:
+def column_label(column: int, names: Names, letter: str = "x") -> str:
     """How messages and plots refer to a column."""
-    return names[column] if names else f"x{column}"
+    return names[column] if names else f"{letter}{column}"
 
 
 def require_same_index(inputs: ArrayLike, outputs: ArrayLike, name: str) -> None:

@@ -1,7 +1,8 @@
 """The ready-made emulator."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -9,34 +10,33 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
-from gpytorch_kb.data.runs import Derivatives, Runs
+from gpytorch_kb.data.runs import Derivatives
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.own_kernel import GivenKernel
 from gpytorch_kb.inputs import ArrayLike, Column, Names, Wrt, as_points, as_wrt
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
-from gpytorch_kb.processes.prediction import Prediction, block_size, predict
+from gpytorch_kb.processes.prediction import Prediction, predict
 from gpytorch_kb.state import files
-from gpytorch_kb.state.arguments import as_arguments
-from gpytorch_kb.state.build import build_state, of_surrogates
-from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.state.build import build_state
+from gpytorch_kb.state.outputs import build_outputs, output_count
 from gpytorch_kb.state.summary import summary
 
 
 class KnownBoundaryGP(ExactModel):
     """An emulator that is exact on known boundaries and uses any derivatives observed.
 
-    It is a single-output BoTorch model and a GPyTorch `ExactGP`, in float64. Everything passed in
+    It is a BoTorch model and a GPyTorch `ExactGP`, in float64. Everything passed in
     or returned is in the simulator's own units. Data may be tensors, arrays, lists or pandas objects.
 
     Args:
         train_X: The `n x d` inputs of the runs, or None. A data frame's column names are kept.
-        train_Y: The `n` or `n x 1` outputs, or None.
+        train_Y: The `n` or `n x 1` outputs, or None. Or `n x k` for several, with NaN for a value that is missing.
         boundaries: Any number of `KnownBoundary` and `BoundarySamples` objects.
         bounds: The `2 x d` box of interest. Default: the box around the runs and the boundaries.
         train_Yvar: The outputs' noise variances, or "infer". By default the runs are exact, unless they plainly show
             noise. 0 always interpolates them, and the gradients.
-        train_dY: The `n x d` gradients at `train_X`, with NaN for a partial not observed.
+        train_dY: The `n x d` or `n x k x d` gradients at `train_X`, with NaN for a partial not observed.
         derivatives: `Derivatives` of any order at any sites, exact or noisy.
         kernel: "auto" averages several GPs, or with a given lengthscale chooses between two. "rbf", "matern52" or
             "matern32" gives one stationary GP. So does a GPyTorch kernel over raw inputs that
@@ -88,17 +88,25 @@ class KnownBoundaryGP(ExactModel):
             super().__init__([type(self)(boundaries=boundaries, **fold, **options) for fold in folds])
             return
         options["kernel"] = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else str(kernel)
-        super().__init__(build_state(train_X, train_Y, boundaries, train_Yvar=train_Yvar, train_dY=train_dY, **options))
+        boundaries = list(boundaries) if isinstance(boundaries, Iterator) else boundaries
+        count, names = output_count(train_Y, boundaries, bounds if train_dY is None else None)
+        if count > 1:
+            given = train_X, train_Y, train_Yvar, train_dY
+            super().__init__(build_outputs(given, boundaries, count, names, **options))
+        else:
+            super().__init__(
+                build_state(train_X, train_Y, boundaries, train_Yvar=train_Yvar, train_dY=train_dY, **options)
+            )
 
     @property
     def bounds(self) -> Tensor:
         """The `2 x d` box of interest."""
-        return self.state.data.scales.bounds.clone()
+        return self.state.bounds.clone()
 
     @property
     def boundaries(self) -> tuple[KnownBoundary | BoundarySamples, ...]:
         """The boundaries and samples, with their columns as indices."""
-        return self.state.data.layout.originals
+        return self.state.boundaries
 
     @property
     def input_names(self) -> Names:
@@ -106,14 +114,18 @@ class KnownBoundaryGP(ExactModel):
         return self.state.data.names
 
     @property
+    def output_names(self) -> Names:
+        """Likewise, for several outputs."""
+        return self.state.setting.output_names if self.state.output_shape else None
+
+    @property
     def hyperparameters(self) -> dict[str, Any]:
         """The leading GP's `kernel`, `lengthscale`, `outputscale` and `calibration`, and whatever else was learnt.
 
-        The other GPs of an average are under `members`. `KnownBoundaryGP(X, Y, boundaries, **model.hyperparameters)`
-        needs no fit.
+        The other GPs of an average are under `members`. For several outputs it is all under `groups`.
+        `KnownBoundaryGP(X, Y, boundaries, **model.hyperparameters)` needs no fit.
         """
-        samples = of_surrogates(self.state.data.layout)
-        return as_arguments(self.state.stored.read()) | ({"samples": samples} if samples else {})
+        return self.state.hyperparameters()
 
     def __repr__(self) -> str:
         return f"KnownBoundaryGP: {len(self.folds)} folds" if self.folds else summary(self.state)
@@ -135,11 +147,14 @@ class KnownBoundaryGP(ExactModel):
         return mll.eval()
 
     @outside_inference_mode
-    def _predict(self, state: ModelState, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
-        data, process = state.data, state.trained_process()
-        X = as_points(X, "X", data.boundaries.dim, data.names, copy=False).to(data.runs.X)
-        block = block_size(len(data.observations) + data.layout.emulated_samples, data.projected_coordinates)
-        return predict(process, X, wrts, full_cov, block, state.degrees_of_freedom())
+    def _predict(self, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
+        """The derivatives are the last dimension, after the points and then any outputs."""
+        process = (state := self.state).trained_process()
+        X = as_points(X, "X", state.X.shape[1], state.data.names, copy=False).to(state.X)
+        found = predict(process, X, wrts, full_cov, state.block, state.degrees_of_freedom())
+        if not state.output_shape:
+            return found
+        return replace(found, mean=found.mean.transpose(-3, -2), variance=found.variance.transpose(-3, -2))
 
     def predict(
         self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False, observation_noise: bool = False
@@ -149,24 +164,25 @@ class KnownBoundaryGP(ExactModel):
         Args:
             X: Any number of points. A data frame's columns are matched by name.
             wrt: The columns differentiated: `(2,)` is a slope, `(0, 0)` a curvature.
-            full_cov: Also give the `m x m` joint covariance.
+            full_cov: Also give the `m x m` joint covariance, or `k` of them.
             observation_noise: Predict what a run would give, noise included, in place of the simulator's own value.
 
         Returns:
-            A `Prediction` of `m` detached values. Use `posterior` for autograd.
+            A `Prediction` of `m` detached values, or `m x k`. Use `posterior` for autograd.
         """
         state = self.state
         wrt = as_wrt(wrt, state.data.boundaries.dim, state.data.names)
-        found = self._predict(state, X, [wrt], full_cov)
+        found = self._predict(X, [wrt], full_cov)
         variance, covariance = found.variance[..., 0], found.covariance
         if observation_noise and len(wrt) < 2:
-            noise = state.row_noise([Segment(variance.new_empty(variance.shape[-1], 0), wrt)])
-            variance, covariance = variance + noise, None if covariance is None else covariance + noise.diag()
+            noise = state.row_noise([Segment(variance.new_empty(variance.shape[-1 - len(state.output_shape)], 0), wrt)])
+            variance = variance + noise.t()
+            covariance = None if covariance is None else covariance + noise.diag_embed()
         return Prediction(found.mean[..., 0], variance, covariance, found.degrees_of_freedom)
 
     def predict_gradient(self, X: ArrayLike, full_cov: bool = False) -> Prediction:
-        """Predict the gradient at `m x d` points: `m x d` moments, and with `full_cov` an `md x md` covariance."""
-        return self._predict(self.state, X, [(column,) for column in range(self.state.data.boundaries.dim)], full_cov)
+        """Predict the gradient at `m x d` points: `m x d` moments, or `m x k x d`. A covariance is `md x md`."""
+        return self._predict(X, [(column,) for column in range(self.state.data.boundaries.dim)], full_cov)
 
     @outside_inference_mode
     def condition_on_observations(  # type: ignore[override]
@@ -176,18 +192,14 @@ class KnownBoundaryGP(ExactModel):
 
         Args:
             X: The `q x d` inputs.
-            Y: The `q` or `q x 1` outputs. With leading dimensions on either, the result is a batch of fantasy models.
+            Y: The `q` or `q x k` outputs. With leading dimensions on either, the result is a batch of fantasy models.
             noise: The outputs' variances, shaped like `Y`. Default: the model's own noise.
-            dY: The `q x d` gradients, with NaN for a partial not observed.
+            dY: The `q x d` or `q x k x d` gradients, with NaN for a partial not observed.
         """
-        data = self.state.data
         if self.state.fantasies or any(isinstance(part, Tensor) and part.ndim > 2 for part in (X, Y, noise)):
             X = self._points(X)
-            return self._with_fantasy(X, Y, noise, dY) if X.shape[-2] else self.subset_output([0])
-        more = Runs.checked(X, Y, noise, dY, data.boundaries.dim, data.names, ("X", "Y", "noise", "dY"))
-        if noise is None:
-            more.variance.fill_(data.new_variance)
-        return self.from_state(self.state.with_runs(more))
+            return self._with_fantasy(X, Y, noise, dY) if X.shape[-2] else self.from_state(self.state.copy())
+        return self.from_state(self.state.plus(X, Y, noise, dY))
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model to one file, atomically. The file holds numbers and text, and no code."""

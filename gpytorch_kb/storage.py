@@ -27,6 +27,8 @@ def _plain(value: Any) -> Any:
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if hasattr(value, "to_dict") or isinstance(value, range | set):
+        return _plain(value.to_dict() if hasattr(value, "to_dict") else list(value))
     if isinstance(value, str):
         return str.__str__(value)
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

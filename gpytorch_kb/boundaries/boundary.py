@@ -59,6 +59,8 @@ class KnownBoundary(Knowledge):
         wrt: The fixed columns in which `value` is a derivative. `()` means the value itself.
         error: How far `value` may be from the simulator, as the standard deviation of a smooth discrepancy.
             "infer" learns it from the runs.
+        outputs: Which of a model's outputs are known here, by index or name. Default: all. For `k` of them, `value`
+            is one number or `k`, or a function that returns `m x k` values.
 
     Example:
         >>> edge = KnownBoundary({0: 0.0}, lambda x: torch.sin(x[:, 1]))
@@ -75,13 +77,14 @@ class KnownBoundary(Knowledge):
         value: Callable[[Tensor], Tensor] | float,
         wrt: Iterable[Column] = (),
         error: float | str = 0.0,
+        outputs: Iterable[Column] | None = None,
     ) -> None:
         self.fixed = _position(fixed)
         self.wrt: tuple[Any, ...] = as_columns(wrt, "A boundary's wrt")
         if len({type(column) for column in (*self.fixed, *self.wrt)}) == 1:  # Else the model's names decide.
             self._check_wrt()
         self.function = KnownFunction(value, f"The function of the boundary {self.fixed}")
-        self._set_error(error)
+        self._set_scope(error, outputs)
 
     @classmethod
     def from_numpy(
@@ -91,6 +94,7 @@ class KnownBoundary(Knowledge):
         gradient: Callable[[np.ndarray], np.ndarray] | None = None,
         wrt: Iterable[Column] = (),
         error: float | str = 0.0,
+        outputs: Iterable[Column] | None = None,
     ) -> KnownBoundary:
         """A boundary whose function takes and returns NumPy arrays.
 
@@ -101,11 +105,12 @@ class KnownBoundary(Knowledge):
                 fixed columns are ignored. Without it, `value` is differenced within the bounds.
             wrt: As for the constructor.
             error: Likewise.
+            outputs: Likewise. For `k` of them, `gradient` returns `m x k x d` values.
 
         Example:
             >>> edge = KnownBoundary.from_numpy({0: 0.0}, lambda x: np.sin(x[:, 1]))
         """
-        boundary = cls(fixed, 0.0, wrt, error)
+        boundary = cls(fixed, 0.0, wrt, error, outputs)
         boundary.function = KnownFunction(value, boundary.function.name, "array", gradient)
         return boundary
 
@@ -117,6 +122,7 @@ class KnownBoundary(Knowledge):
         gradient: Callable[[Any], ArrayLike] | None = None,
         wrt: Iterable[Column] = (),
         error: float | str = 0.0,
+        outputs: Iterable[Column] | None = None,
     ) -> KnownBoundary:
         """A boundary whose function takes a pandas data frame of `m` rows, with the model's column names.
 
@@ -125,7 +131,7 @@ class KnownBoundary(Knowledge):
         Example:
             >>> no_drag = KnownBoundary.from_frame({"drag": 0.0}, lambda x: x["speed"] * x["time"])
         """
-        boundary = cls(fixed, 0.0, wrt, error)
+        boundary = cls(fixed, 0.0, wrt, error, outputs)
         boundary.function = KnownFunction(value, boundary.function.name, "frame", gradient)
         return boundary
 
@@ -151,7 +157,7 @@ class KnownBoundary(Knowledge):
             design = qmc.LatinHypercube(len(free), scramble=False, rng=seed, optimization=optimization).random(n)
             unit[:, free] = box.new_tensor(design if n == 1 else (design * n - 0.5) / (n - 1))
         X = boundary.project(box[0].lerp(box[1], unit))
-        samples = BoundarySamples(X, boundary.function(X, (), box), self.error)
+        samples = BoundarySamples(X, boundary.function.unchecked(X), self.error, self.outputs)
         samples.names = names
         return samples
 

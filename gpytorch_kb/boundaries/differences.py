@@ -75,7 +75,10 @@ class Differences:
         return (share * self.range / self.width[list(wrt)].prod()).nan_to_num(0.0).item()
 
     def slopes(self, function: Function, X: Tensor, columns: Tensor, box: Tensor, order: int) -> Tensor:
-        """The slope of `function` at each of the `m x d` rows `X`, in that row's entry of `columns`."""
+        """The slope of `function` at each of the `m x d` rows `X`, in that row's entry of `columns`.
+
+        A function with `k x m` values has as many slopes.
+        """
         rows, nodes = torch.arange(len(X), device=X.device), NODES.to(X)[:, None]
         (lower, upper), x = box[:, columns], X[rows, columns]
         step = (x + self._best(order)[0][columns]) - x  # Exactly representable, which matters far from the origin.
@@ -83,12 +86,12 @@ class Differences:
         def within(low: Tensor, high: Tensor) -> Tensor:
             centre, stencil = x.clamp(low + 2 * step, high - 2 * step), X.repeat(len(nodes), 1, 1)
             stencil[:, rows, columns] = (centre + nodes * step).clamp(low, high)
-            values = function(stencil.flatten(0, 1)).view(len(nodes), -1)
-            _, a, b, c, d = TO_POLYNOMIAL.to(X) @ (values - values[2])
+            values = function(stencil.flatten(0, 1)).unflatten(-1, (len(nodes), -1))
+            _, a, b, c, d = (TO_POLYNOMIAL.to(X) @ (values - values[..., 2:3, :])).unbind(-2)
             t = (x - centre) / step
             return (a + t * (2 * b + t * (3 * c + t * 4 * d))) / step
 
         low, high, lone = lower.minimum(x), upper.maximum(x), upper == lower
         slopes = within(low, high + 4 * step * lone)
-        retry = lone & ~slopes.isfinite()  # A lone point does not say which side is inside.
+        retry = lone & ~slopes.isfinite().view(-1, len(X)).all(0)  # A lone point does not say which side is inside.
         return within(low - 4 * step * retry, high + 4 * step * (lone & ~retry)) if retry.any() else slopes

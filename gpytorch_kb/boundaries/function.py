@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from gpytorch_kb.boundaries.differences import Differences
-from gpytorch_kb.inputs import Names, Wrt, as_array, as_tensor, in_column_order
+from gpytorch_kb.inputs import Names, Wrt, as_array, as_tensor, column_names, in_column_order
 
 REMEMBERED_ROWS = 50_000
 Trace = tuple[Tensor, Tensor]
@@ -34,16 +34,24 @@ class KnownFunction:
     _names: Names = None
 
     def __init__(self, value: Any, name: str, takes: str = "tensor", gradient: Callable | None = None) -> None:
-        self.name, self._takes, self._numpy, self._gradient = name, takes, takes != "tensor", gradient
+        self.name, self._takes, self._gradient = name, takes, gradient
+        self.is_traceable, self.has_gradient = takes == "tensor", gradient is not None
         self._callable = value if callable(value) else None
         self.constant: float | None = None
+        self.constants: Any = None
+        """A number for each of several outputs."""
         if not callable(value):
-            if value is None or isinstance(value, str) or np.size(value) != 1 and np.shape(value) != (1,):
+            if value is None or isinstance(value, str) or (np.ndim(value) > 1 and np.prod(np.shape(value)) != 1):
                 raise TypeError(
                     f"{name} is a {type(value).__name__}. Give one number, or a function from (m, d) rows to m values. "
                     "For a table of values, use BoundarySamples(X, y)."
                 )
-            self.constant = as_tensor(value, name).item()
+            numbers = as_tensor(list(value.values()) if isinstance(value, dict) else value, name)
+            if numbers.numel() == 1:
+                self.constant = numbers.item()
+            else:
+                labels = column_names([value])
+                self.constants = dict(zip(labels, numbers.tolist(), strict=True)) if labels else numbers.tolist()
         if gradient is not None and not callable(gradient):
             raise TypeError(f"gradient is {gradient!r}. Give a function from (m, d) rows to (m, d) gradients.")
         self._remembered: dict[bytes, float] = {}
@@ -91,7 +99,7 @@ class KnownFunction:
             values = self._derivative(rows, wrt, box, free)
         else:
             values = self._recall(rows) if remember else self._run(self._callable, rows, rows.shape[:1]).detach()
-        return self._require_finite(values, rows, bool(wrt))[inverse].view(X.shape[:-1])
+        return self.require_finite(values, rows, bool(wrt))[inverse].view(X.shape[:-1])
 
     def error(self, wrt: Wrt) -> float:
         """A generous bound on what differencing costs the derivative `wrt`, once that has been taken."""
@@ -99,8 +107,18 @@ class KnownFunction:
             return 0.0
         return self._surveyed[0].error(wrt)
 
-    def _run(self, function: Any, X: Tensor, shape: tuple[int, ...]) -> Tensor:
-        rows: Any = X.detach().cpu().numpy().copy() if self._numpy else X.clone(memory_format=torch.contiguous_format)
+    def unchecked(self, X: Tensor, gradient: bool = False) -> Any:
+        """Whatever it returns for `m x d` rows."""
+        if self._callable is not None:
+            return self._result(self._gradient if gradient else self._callable, X)
+        if isinstance(self.constants, dict):
+            return {name: np.full(len(X), number) for name, number in self.constants.items()}
+        return X.new_tensor(self.constants or self.constant).expand(len(X), *np.shape(self.constants))
+
+    def _result(self, function: Any, X: Tensor) -> Any:
+        rows: Any = (
+            X.detach().cpu().numpy().copy() if not self.is_traceable else X.clone(memory_format=torch.contiguous_format)
+        )
         if self._takes == "frame":
             rows = importlib.import_module("pandas").DataFrame(rows, columns=self._names, copy=False)
         try:
@@ -111,10 +129,19 @@ class KnownFunction:
                 f"{self._takes} to m values; for NumPy use KnownBoundary.from_numpy, and for names from_frame."
             )
             raise
-        if self._takes == "frame" and len(shape) == 2:  # A column that is left out is fixed, or is differenced.
-            result = in_column_order(result, f"The gradient of {self.name}", self._names, partial=True)
         if result is None:
             raise TypeError(f"{self.name} returned None. It must return one value per row.")
+        return result
+
+    def _run(self, function: Any, X: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if function is None:
+            raise ValueError(
+                f"{self.name} is {len(self.constants)} numbers, but the model has one output. Give one number. For a "
+                "table of values, use BoundarySamples(X, y)."
+            )
+        result = self._result(function, X)
+        if self._takes == "frame" and len(shape) == 2:  # A column that is left out is fixed, or is differenced.
+            result = in_column_order(result, f"The gradient of {self.name}", self._names, partial=True)
         if not isinstance(result, Tensor):
             is_plain = type(result) is np.ndarray and result.dtype.kind == "f"
             result = torch.from_numpy(np.array(result if is_plain else as_array(result, self.name)))
@@ -144,7 +171,7 @@ class KnownFunction:
 
     def _trace(self, X: Tensor) -> Trace | None:
         """The function's values with their graph, or None if it does not run under autograd."""
-        if self._numpy:
+        if not self.is_traceable:
             return None
         with torch.enable_grad(), contextlib.suppress(RuntimeError):  # Such as a call of .numpy() inside it.
             leaf = X.detach().clone().requires_grad_()
@@ -164,7 +191,7 @@ class KnownFunction:
 
         differences = Differences(self._values if self._gradient is None else gradients, box, free, X[0])
         probes, untraced = differences.probes, set(free)
-        if not self._numpy and math.isfinite(differences.range):
+        if self.is_traceable and math.isfinite(differences.range):
             traced = _autograd(self._trace(probes), (), probes)[:, free]
             columns = torch.tensor(free, device=X.device).repeat(len(probes))
             found = differences.slopes(self._values, probes.repeat_interleave(len(free), 0), columns, box, 1)
@@ -201,7 +228,7 @@ class KnownFunction:
     def _derivative(self, X: Tensor, wrt: Wrt, box: Tensor, free: list[int], order: int = 0) -> Tensor:
         return self._slopes(X, wrt[:-1], [wrt[-1]], box, free, order, None)[:, 0] if wrt else self._values(X)
 
-    def _require_finite(self, values: Tensor, X: Tensor, differentiated: bool) -> Tensor:
+    def require_finite(self, values: Tensor, X: Tensor, differentiated: bool) -> Tensor:
         if not math.isfinite(values.sum()):
             row = (~values.isfinite()).nonzero()[0, 0]
             raise ValueError(
@@ -233,13 +260,13 @@ class _Evaluate(torch.autograd.Function):
         ctx: Any, X: Tensor, function: KnownFunction, wrt: Wrt, box: Tensor, free: list[int], remember: bool
     ) -> Tensor:
         ctx.save_for_backward(X)
-        may_trace = not (wrt or remember or function._numpy)
+        may_trace = function.is_traceable and not (wrt or remember)
         rows, inverse = _distinct(X.detach()) if may_trace else (X.detach(), None)
         trace = function._trace(rows) if may_trace else None
         ctx.request = function, wrt, box, free, rows, inverse, trace
         if trace is None:
             return function(X.detach(), wrt, box, free, remember).clone()
-        return function._require_finite(trace[1].detach().clone(), rows, False)[inverse]
+        return function.require_finite(trace[1].detach().clone(), rows, False)[inverse]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -255,7 +282,7 @@ class _Evaluate(torch.autograd.Function):
                 used = upstream.nonzero()
                 rows, inverse = _distinct(X[used[:, 0]])
             found = function._slopes(rows, wrt, free, box, free, 0, trace)
-            slopes[used, free] = function._require_finite(found, rows, True)[inverse]
+            slopes[used, free] = function.require_finite(found, rows, True)[inverse]
         return upstream[:, None] * slopes, None, None, None, None, None
 
 

@@ -73,11 +73,12 @@ class BoundarySet:
     def known(self, X: Tensor, wrt: Wrt, limits: Tensor | None = None, remember: bool = False) -> Tensor:
         """The `... x n x (1 + J)` values that the boundaries give at points `X`, with 0 for the point itself."""
         calls, order = self._plan(wrt, by_boundary=True)
-        values, shape = [X.new_zeros(1, *X.shape[:-1])], (-1, *[1] * (X.ndim - 1), self.dim)
+        values, shape = [], (-1, *[1] * (X.ndim - 1), self.dim)
         for boundary, needed, moved, places in calls[1:]:
             points = torch.where(moved.view(shape), places.view(shape), X)
             values.append(known_on(boundary, points, needed, self.limits if limits is None else limits, remember))
-        return torch.cat(values)[order].movedim(0, -1)
+        own = torch.zeros_like(values[0][:1]) if values else X.new_zeros(1, *X.shape[:-1])
+        return torch.cat([own, *values])[order].movedim(0, -1)
 
     def jet(self, X: Tensor, present: Known | None = None, **options: Any) -> Known:
         """`known` as a function of the derivative, which calls the boundaries once for each. `present` may be it."""

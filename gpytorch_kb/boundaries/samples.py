@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -12,9 +13,12 @@ from torch import Tensor
 
 from gpytorch_kb.inputs import (
     ArrayLike,
+    Column,
     Names,
     as_array,
+    as_columns,
     as_points,
+    as_tensor,
     as_values,
     column_names,
     in_column_order,
@@ -25,13 +29,15 @@ MAX_SAMPLES = 5_000
 
 
 class Knowledge:
-    """What boundaries and samples have in common: how far they may be trusted."""
+    """What boundaries and samples have in common: how far they may be trusted, and for which outputs."""
 
     error: Any
+    outputs: Any = None
     slot = -1
     """Its place among those that have an error, in a model's hyperparameters."""
 
-    def _set_error(self, error: Any) -> None:
+    def _set_scope(self, error: Any, outputs: Any) -> None:
+        self.outputs = None if outputs is None else as_columns(outputs, "outputs")
         error = error.item() if getattr(error, "shape", None) == () else error
         is_number = isinstance(error, Real) and not isinstance(error, bool) and 0 <= float(error) < math.inf
         if not is_number and not (isinstance(error, str) and error == "infer"):
@@ -44,7 +50,7 @@ class Knowledge:
         return math.inf if self.error == "infer" else self.error
 
     def _options(self) -> str:
-        return f", error={self.error!r}" * bool(self.error)
+        return f", error={self.error!r}" * bool(self.error) + f", outputs={self.outputs}" * bool(self.outputs)
 
 
 def require_few_samples(count: int) -> None:
@@ -62,8 +68,9 @@ class BoundarySamples(Knowledge):
 
     Args:
         X: The `m x d` inputs, in the simulator's units. A data frame's columns are matched by name.
-        y: The `m` values.
+        y: The `m` values, or `m x k` for several outputs.
         error: How far they may be from the simulator, as a standard deviation, or "infer".
+        outputs: Which of a model's outputs `y` holds, by index or name. Default: all.
 
     Example:
         >>> t = torch.linspace(0, 1, 20)
@@ -71,7 +78,9 @@ class BoundarySamples(Knowledge):
         BoundarySamples(20 points)
     """
 
-    def __init__(self, X: ArrayLike, y: ArrayLike, error: float | str = 0.0) -> None:
+    def __init__(
+        self, X: ArrayLike, y: ArrayLike, error: float | str = 0.0, outputs: Iterable[Column] | None = None
+    ) -> None:
         require_same_index(X, y, "The samples' y")
         self.names = column_names(X)
         X = X if isinstance(X, Tensor) else in_column_order(X, "The samples' X", self.names)
@@ -81,8 +90,13 @@ class BoundarySamples(Knowledge):
         at_limit = X.isinf() & (X[:1] == X).all(0)  # A column that is infinite throughout is a limit.
         self.X = as_points(X.masked_fill(at_limit, 0.0), "The samples' X").where(~at_limit, X)
         require_few_samples(len(X))
-        self.y = as_values(y, "The samples' y", len(X))
-        self._set_error(error)
+        self.output_names, self.y = (
+            column_names(y),
+            as_tensor(in_column_order(y, "y", column_names(y)), "The samples' y"),
+        )
+        if self.y.ndim != 2 or self.y.shape[1] == 1 or len(self.y) != len(X):
+            self.y = as_values(self.y, "The samples' y", len(X))
+        self._set_scope(error, outputs)
 
     @property
     def fixed(self) -> dict[int, float]:

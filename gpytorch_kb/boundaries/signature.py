@@ -8,45 +8,60 @@ from torch import Tensor
 from gpytorch_kb.boundaries.boundary import KnownBoundary
 from gpytorch_kb.boundaries.function import KnownFunction
 from gpytorch_kb.boundaries.samples import BoundarySamples
+from gpytorch_kb.inputs import as_tensor, column_names, in_column_order
 
 
-def of_function(function: KnownFunction, points: Tensor, bounds: Tensor) -> dict[str, Tensor]:
-    return {"points": points.clone(), "values": function(points, (), bounds)}
+def _values(function: KnownFunction, points: Tensor) -> Tensor:
+    """At most about 200 of its outputs, in an order that does not depend on that of any names."""
+    result = function.unchecked(points)
+    result = in_column_order(result, function.name, tuple(sorted(column_names(result) or ())) or None)
+    values = as_tensor(result, function.name, copy=False).reshape(len(points), -1).to(points)
+    return values[:, :: 1 + values.shape[1] // 200].squeeze(1).clone()
 
 
-def _record(each: KnownBoundary | BoundarySamples, probes: Tensor, bounds: Tensor) -> dict[str, Any]:
+def of_function(function: KnownFunction, points: Tensor) -> dict[str, Tensor]:
+    return {"points": points.clone(), "values": _values(function, points)}
+
+
+def _record(each: KnownBoundary | BoundarySamples, probes: Tensor) -> dict[str, Any]:
+    scope = {"error": each.error, "outputs": each.outputs}
     if isinstance(each, BoundarySamples):
-        return {"X": each.X, "y": each.y, "error": each.error}
-    values = of_function(each.function, each.project(probes), bounds)
-    return {"fixed": each.fixed, "wrt": each.wrt, "error": each.error, "constant": each.function.constant, **values}
+        return {"X": each.X, "y": each.y, "output names": each.output_names, **scope}
+    values, constant = of_function(each.function, each.project(probes)), each.function.constant
+    return {"fixed": each.fixed, "wrt": each.wrt, "constant": each.function.constants or constant, **scope, **values}
 
 
-def of_boundaries(boundaries: Iterable[Any], probes: Tensor, bounds: Tensor) -> list[dict[str, Any]]:
-    return [_record(each, probes, bounds) for each in boundaries]
+def of_boundaries(boundaries: Iterable[Any], probes: Tensor) -> list[dict[str, Any]]:
+    return [_record(each, probes) for each in boundaries]
 
 
 def matches(function: KnownFunction, signature: dict[str, Tensor], bounds: Tensor) -> bool:
     stored = signature["values"].to(bounds)
-    tolerance = 1e-7 * (stored.max() - stored.min()) + 1e-12 * stored.abs().max()
-    return bool((function(signature["points"].to(bounds), (), bounds) - stored).abs().max() <= tolerance)
+    tolerance = 1e-7 * (stored.amax(0) - stored.amin(0)) + 1e-12 * stored.abs().amax(0)
+    found = _values(function, signature["points"].to(bounds))
+    return found.shape == stored.shape and bool(((found - stored).abs() <= tolerance).all())
 
 
 def _rebuilt(record: dict[str, Any]) -> Any:
     """The boundary, if its record holds all of it."""
     if "X" in record:
-        return BoundarySamples(**record)
-    constant = record.get("constant")
-    return None if constant is None else KnownBoundary(record["fixed"], constant, record["wrt"], record["error"])
+        samples = BoundarySamples(record["X"], record["y"], record["error"], record["outputs"])
+        samples.output_names = record["output names"]
+        return samples
+    arguments = [record.get(key) for key in ("fixed", "constant", "wrt", "error", "outputs")]
+    return None if record.get("constant") is None else KnownBoundary(*arguments)  # type: ignore[arg-type]
 
 
 def _in_place(each: Any, record: dict[str, Any]) -> bool:
+    if each.outputs != record.get("outputs"):
+        return False
     if isinstance(each, BoundarySamples):
         return "X" in record and each.X.cpu().equal(record["X"])
     return (each.fixed, each.wrt) == (record.get("fixed"), record.get("wrt"))
 
 
 def _same_values(each: Any, record: dict[str, Any], bounds: Tensor) -> bool:
-    return each.y.cpu().allclose(record["y"], 1e-9, 0) if "X" in record else matches(each.function, record, bounds)
+    return each.y.cpu().equal(record["y"]) if "X" in record else matches(each.function, record, bounds)
 
 
 def recognise(

@@ -32,7 +32,7 @@ FITTED_SAMPLES = 12
 
 @dataclass(frozen=True)
 class Observations:
-    """`N` rows, sorted by `kind`, which indexes `wrts`."""
+    """`N` rows, sorted by `kind`, which indexes `wrts`. For a batch of outputs, `values` and `level` are `k x N`."""
 
     boundaries: BoundarySet
     wrts: tuple[Wrt, ...]
@@ -51,14 +51,17 @@ class Observations:
     """The index of the row's `BoundarySamples`, or -1."""
     spare: Tensor
     """Whether it is a sample that a fit does without."""
+    place: Tensor
+    """Its row among the runs, or among its samples or `Derivatives`."""
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.kind)
 
     def __getitem__(self, chosen: Tensor) -> Observations:
         if chosen.dtype == torch.bool and chosen.all():
             return self
-        return replace(self, **{field.name: getattr(self, field.name)[chosen] for field in fields(self)[2:]})
+        names = [field.name for field in fields(self)[2:] if field.name != "points"]
+        return replace(self, points=self.points[chosen], **{name: getattr(self, name)[..., chosen] for name in names})
 
     @property
     def from_gradients(self) -> Tensor:
@@ -99,13 +102,17 @@ class Observations:
             if len(part := self[chosen := layers == layer]):
                 moments, noise = posterior.at(part.rows), noises[chosen]
                 if layer and posterior.layers:
-                    gaps = values[chosen] - moments.mean
+                    gaps = values[..., chosen] - moments.mean
+                    if gaps.ndim > 1:  # Each of a batch of outputs has a variance of its own.
+                        gaps = (
+                            (gaps / torch.div(*posterior.squares()).sqrt()[:, None]).nan_to_num(0, 0, 0).abs().amax(0)
+                        )
                     squares = gaps.square() * disagrees(gaps, moments.variance + noise)
                     noise = (
                         noise + gaps.new_zeros(len(self.wrts)).scatter_reduce(0, part.kind, squares, "amax")[part.kind]
                     )
                 posterior = posterior.given(
-                    moments, values[chosen], noise, None if layer or shared is None else shared[chosen][:, chosen]
+                    moments, values[..., chosen], noise, None if layer or shared is None else shared[chosen][:, chosen]
                 )
         # Each layer costs a little on every prediction, and merging copies the whole factor.
         return posterior if 1 < len(posterior.layers) < 5 and posterior.size > 1000 else posterior.merged()
@@ -124,7 +131,9 @@ def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations
         none = numbers.new_full(values.shape, -1)
         order = torch.from_numpy(np.random.default_rng(0).permutation(len(X))) if source >= 0 else none
         spare = order.to(none) >= FITTED_SAMPLES * max(4, boundaries.dim)
-        groups[wrt].append((X, values, variance, none if run is None else run, none + 1 + source, spare))
+        groups[wrt].append(
+            (X, values, variance, none if run is None else run, none + 1 + source, spare, torch.arange(len(X)).to(none))
+        )
 
     add((), runs.X, runs.Y, runs.variance, numbers)
     for column in (~runs.gradients.isnan()).any(0).nonzero().flatten().tolist():
@@ -136,7 +145,7 @@ def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations
         add((), samples.X.to(y), y, torch.full_like(y, torch.nan if samples.error else 0.0), source=number)
     parts = []
     for kind, (wrt, found) in enumerate(groups.items()):
-        points, values, variance, run, source, spare = (torch.cat(column) for column in zip(*found, strict=True))
+        points, values, variance, run, source, spare, place = (torch.cat(column) for column in zip(*found, strict=True))
         offset = _offset_from_known(points, values, variance, wrt, layout, scales)
         typical = scales.of_derivative(wrt)
         keep = ~values.isnan() & (offset > 0)
@@ -155,6 +164,7 @@ def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations
             level,
             source,
             spare,
+            place,
         )
         parts.append([column[keep] for column in columns])
     return Observations(boundaries, tuple(groups), *(torch.cat(column) for column in zip(*parts, strict=True)))

@@ -93,8 +93,9 @@ class Runs:
         dim: int | None,
         names: Names,
         labels: tuple[str, str, str, str] = ("train_X", "train_Y", "train_Yvar", "train_dY"),
+        missing: bool = False,
     ) -> Runs:
-        """Runs from what a user passed. `variance` may be "infer"."""
+        """Runs from what a user passed. `variance` may be "infer". `missing` allows NaN in `Y`."""
         given, names = (X, Y, variance, gradients), names or column_names(X)
         for one, other in itertools.combinations(range(4), 2):
             require_same_index(given[one], given[other], labels[other])
@@ -104,7 +105,7 @@ class Runs:
             raise ValueError(
                 f"{labels[0]} has {count} rows, but {labels[1]} is None. Give the outputs, or the gradients."
             )
-        Y = X.new_full((count,), torch.nan) if Y is None else as_values(Y, labels[1], count)
+        Y = X.new_full((count,), torch.nan) if Y is None else as_values(Y, labels[1], count, missing)
         if isinstance(variance, str) and variance != "infer":
             raise ValueError(
                 f'{labels[2]} is {variance!r}. Use None for a deterministic simulator, variances, or "infer".'

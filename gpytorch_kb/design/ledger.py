@@ -30,7 +30,7 @@ class Ledger:
     """The entries are in the order in which their runs start. The arguments identify the starting model."""
 
     def __init__(self, start: dict[str, Tensor], names: Names, boundaries: Sequence[Any], probes: Tensor) -> None:
-        self._boundaries, signatures = boundaries, signature.of_boundaries(boundaries, probes, start["bounds"])
+        self._boundaries, signatures = boundaries, signature.of_boundaries(boundaries, probes)
         self._owner: dict[str, Any] = {"start": start, "names": names, "boundaries": signatures}
         self._path: Path | None = None
         self.entries: list[Entry] = []

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gpytorch_kb.data.observations import RESOLUTION
+from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.scales import Scales
+from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import NOISES, Calibration, Hyperparameters
 from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.kernels.rows import Rows
@@ -38,17 +39,16 @@ def conditioned(search: Search, hyper: Hyperparameters) -> Posterior:
     )
 
 
-def _left_out_error(search: Search, hyper: Hyperparameters, latent: Posterior) -> Tensor:
+def left_out_error(data: TrainingData, rows: Observations, hyper: Hyperparameters, latent: Posterior) -> Tensor:
     """The mean squared error of the runs' values, each predicted from the other rows, through the output's map."""
-    rows, (weights, precision) = search.likelihood.observations, latent.precision()
+    weights, precision = latent.precision()
     if not (count := int((rows.kind == 0).sum())):
-        return weights.new_ones(weights.shape[:-2])
-    predicted = (latent.layers[0].values - weights[..., 0] / precision.diagonal(dim1=-2, dim2=-1))[..., :count]
+        return weights.new_ones(weights.shape[:-1])
+    predicted = (latent.layers[0].values - weights / precision.diagonal(dim1=-2, dim2=-1))[..., :count]
     if not hyper.is_plain:
-        predicted = hyper.output(search.likelihood.data).raw(rows.rows[0], lambda wrt: predicted)[0](())
-    floor = (RESOLUTION * search.likelihood.data.scales.spread) ** 2
+        predicted = hyper.output(data).raw(rows.rows[0], lambda wrt: predicted)[0](())
     counted = rows.run_values[:count] if rows.run_values.any() else slice(None)
-    return (predicted - rows.values[:count])[..., counted].square().nanmean(-1) + floor
+    return (predicted - rows.values[..., :count])[..., counted].square().nanmean(-1)
 
 
 def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> list[Candidate]:
@@ -58,9 +58,7 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
     def risks(numbers: list[int]) -> Tensor:
         hyper = search.stacked([replace(candidates[number].hyper, calibration=Calibration()) for number in numbers])
         latent = conditioned(search, hyper)
-        (layer,), trend = latent.layers, latent.trend
-        squares = (layer.residual - (layer.basis @ trend.coefficients[..., None])[..., 0]).square().sum(-1)
-        counts = (latent.size - trend.rank).expand(squares.shape)
+        squares, counts = torch.broadcast_tensors(*latent.squares())
         if search.likelihood.samples is not None:
             squares, _, counts, variance = search.likelihood.terms(hyper)
             squares, counts = squares / variance, counts.expand(squares.shape)
@@ -68,7 +66,8 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
         ratios = squares / (counts - 2).clamp_min(1) + (RESOLUTION * data.scales.spread) ** 2 / hyper.variance
         ratios = ratios if search.profile else torch.ones_like(ratios)
         found = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)
-        checks = _left_out_error(search, hyper, latent).nan_to_num(math.inf).reshape(-1).tolist()
+        checks = left_out_error(data, search.likelihood.observations, hyper, latent)
+        checks = (checks + (RESOLUTION * data.scales.spread) ** 2).nan_to_num(math.inf).reshape(-1).tolist()
         each = zip(numbers, ratios.reshape(-1), counts.reshape(-1).tolist(), checks, strict=True)
         for number, ratio, count, check in each:
             own = candidates[number].hyper

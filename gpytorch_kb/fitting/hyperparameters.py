@@ -263,7 +263,7 @@ class Hyperparameters:
         if self.is_plain:
             return observations.values, 1.0
         sizes = [segment.points.shape[-2] for segment in rows]
-        parts = map(output.latent, rows, observations.values.split(sizes), observations.level.split(sizes))
+        parts = map(output.latent, rows, observations.values.split(sizes, -1), observations.level.split(sizes, -1))
         values, gains = zip(*parts, strict=True)
         return join(values, -1, 1), join(gains, -1, 1)
 

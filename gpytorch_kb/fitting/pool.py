@@ -16,6 +16,7 @@ from gpytorch_kb.fitting.search import Candidate
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.kernels.rows import Rows, Segment
 from gpytorch_kb.kernels.squeeze import limits_of
+from gpytorch_kb.processes.outputs import anchors_for
 from gpytorch_kb.processes.prior import with_known
 
 PROBES = 128
@@ -130,15 +131,10 @@ class Pool:
         """As for `BoxCox`, or None if the output has no one sign."""
         if not self.transformable:
             return None
-        runs = self.data.observations.level
-        seen, logs = torch.cat([runs, self.known.flatten(), self.data.samples.levels]), runs.abs().log()
-        if not ((seen > 0).all() or (seen < 0).all()):
-            return None
-        # A boundary far below every run is in effect zero, and a logarithm would plunge there, unseen by the runs.
-        depths = logs.min() - self.known.abs().amax(0).log()
-        if not self.options.log_output and (depths > max(3, (logs.max() - logs.min()).item() / 2)).any():
-            return None
-        return seen[0].sign() * torch.stack([seen.abs().min(), logs.mean().exp(), seen.abs().max()])
+        anchors = anchors_for(
+            self.data.observations.level, self.known, self.data.samples.levels, bool(self.options.log_output)
+        )
+        return None if anchors.isnan().any() else anchors
 
     @property
     def _has_faces(self) -> bool:

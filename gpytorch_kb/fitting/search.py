@@ -18,6 +18,10 @@ from gpytorch_kb.optimize import minimize
 CHECKED_SHARE = 1 / 3
 
 
+def score(risk: Any, left_out: Any) -> Any:
+    return risk ** (1 - CHECKED_SHARE) * left_out**CHECKED_SHARE
+
+
 class Candidate(NamedTuple):
     hyper: Hyperparameters
     searched: Mapping[str, Tensor]
@@ -30,7 +34,7 @@ class Candidate(NamedTuple):
 
     @property
     def score(self) -> float:
-        return self.risk ** (1 - CHECKED_SHARE) * min(self.left_out, 1e300) ** CHECKED_SHARE
+        return score(self.risk, min(self.left_out, 1e300))
 
     @property
     def unknowns(self) -> int:

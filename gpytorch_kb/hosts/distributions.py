@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultivariateNormal
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.likelihoods.gaussian_likelihood import _GaussianLikelihoodBase
 from gpytorch.mlls import AddedLossTerm
 from gpytorch.settings import min_variance
-from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
+from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, DiagLinearOperator
 from torch import Tensor, nn
 
 from gpytorch_kb.hosts.deferred import LARGEST_EAGER, DeferredCovariance
@@ -28,6 +28,16 @@ def _definite_covariance(process: Process, moments: Moments) -> Tensor:
         nugget = factorize(covariance, sizes, -LEAST_NUGGET * (sizes + moments.prior_variance / 2), LEAST_NUGGET)[1]
     raised = nugget > LEAST_NUGGET
     return covariance + torch.diag_embed(raised * nugget * sizes) if raised.any() else covariance
+
+
+def as_multitask(normal: MultivariateNormal, outputs: list[int] | None) -> MultivariateNormal:
+    """From a batch whose last dimension is the outputs, the `... x q x k` distribution of those chosen."""
+    mean, covariance = normal.mean, normal.lazy_covariance_matrix
+    if outputs is not None:
+        mean, covariance = mean[..., outputs, :], DenseLinearOperator(covariance.to_dense()[..., outputs, :, :])
+    if mean.shape[-2] == 1:
+        return MultivariateNormal(mean[..., 0, :], DenseLinearOperator(covariance.to_dense()[..., 0, :, :]))
+    return MultitaskMultivariateNormal(mean.mT, BlockDiagLinearOperator(covariance), interleaved=False)
 
 
 def joint_normal(process: Process, X: Tensor) -> MultivariateNormal:

@@ -17,13 +17,14 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor, nn
 
 from gpytorch_kb.data.runs import Runs
-from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, joint_normal
+from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, as_multitask, joint_normal
 from gpytorch_kb.hosts.marginal import MarginalLikelihood
 from gpytorch_kb.hosts.views import modules_of
-from gpytorch_kb.inputs import ArrayLike, as_points
+from gpytorch_kb.inputs import ArrayLike, as_columns, as_points, column_index
 from gpytorch_kb.kernels.rows import join
 from gpytorch_kb.optimize import outside_inference_mode
-from gpytorch_kb.state.current import Fantasy, ModelState
+from gpytorch_kb.state.base import Fantasy, State
+from gpytorch_kb.state.current import ModelState
 
 _NOT_ASSIGNABLE = {
     "input_transform": "It scales its inputs itself: give it raw ones, and bounds.",
@@ -38,32 +39,33 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     _num_outputs = 1
 
-    def __init__(self, state: ModelState | list[Self]) -> None:
+    def __init__(self, state: State | list[Self]) -> None:
         # ExactGP's constructor would only store the training data, which are properties here.
         super(ExactGP, self).__init__()
         self.prediction_strategy, self.likelihood = None, RunLikelihood(RunNoise())
         self.folds: Any = nn.ModuleList(state) if isinstance(state, list) else ()
-        if isinstance(state, ModelState):
-            self.hyper = state.stored
+        if isinstance(state, State):
             ExactGP.register_added_loss_term(self, "beyond_the_values")
             self._adopt(state)
 
     @classmethod
-    def from_state(cls, state: ModelState) -> Self:
+    def from_state(cls, state: State) -> Self:
         model = object.__new__(cls)
         ExactModel.__init__(model, state)
         return model.eval()
 
-    def _adopt(self, state: ModelState) -> None:
-        self._state, self._marginal, self.likelihood.noise_covar.variances = (
-            state,
-            MarginalLikelihood(state),
-            state.run_noise,
-        )
+    def _adopt(self, state: Any) -> None:
+        self._state, self._marginal, self.hyper = state, MarginalLikelihood(state), state.stored
+        self._num_outputs, self.likelihood.noise_covar.variances = (*state.output_shape, 1)[0], state.run_noise
         ExactGP.update_added_loss_term(self, "beyond_the_values", LossTerm(self._marginal.other_terms))
 
+    def _of_one_output(self, feature: str) -> ModelState:
+        if self.state.output_shape:
+            raise ValueError(f"{feature} needs one output. Use model.subset_output([i]), or a model of that column.")
+        return self.state
+
     @property
-    def state(self) -> ModelState:
+    def state(self) -> Any:
         if self.folds:
             raise ValueError("A batch of folds has only fit and posterior. For the rest, use model.folds[i].")
         return self._state
@@ -76,12 +78,12 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     @property
     def mean_module(self) -> Mean:
         """The leading GP's prior mean given the boundaries, in raw units, with the trend at its estimate."""
-        return self.state.derived(modules_of)[0]
+        return self._of_one_output("mean_module").derived(modules_of)[0]
 
     @property
     def covar_module(self) -> Kernel:
         """Its calibrated prior covariance given the boundaries, in raw units. A model that takes it gets a copy."""
-        return self.state.derived(modules_of)[1]
+        return self._of_one_output("covar_module").derived(modules_of)[1]
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -90,20 +92,24 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     @property
     def train_inputs(self) -> tuple[Tensor]:
         """The `n x d` inputs of the runs that have values."""
-        runs = self.state.data.runs
-        X = join([runs.X[~runs.Y.isnan()], *(fantasy.X for fantasy in self.state.fantasies)], -2)
+        state = self.state
+        X = state.X if state.output_shape else state.X[~state.data.runs.Y.isnan()]
+        X = join([X, *(f.X[..., 0, :, :] if state.output_shape else f.X for f in state.fantasies)], -2)
         return (X.expand(*self.batch_shape, -1, -1),)
 
     @property
     def train_targets(self) -> Tensor:
-        """Their `n` values."""
-        Y = self.state.data.runs.Y
-        return join([Y[~Y.isnan()], *(f.Y for f in self.state.fantasies)], -1, 1).expand(*self.batch_shape, -1)
+        """Their `n` values, or `n x k` for several outputs."""
+        state = self.state
+        Y = state.table.Y.T if state.output_shape else state.data.runs.Y[~state.data.runs.Y.isnan()]
+        Y = join([Y, *(f.Y for f in state.fantasies)], -1, 1).expand(*self.batch_shape, *state.output_shape, -1)
+        return Y.mT if state.output_shape else Y
 
     @outside_inference_mode
     def set_train_data(self, inputs: Any = None, targets: Tensor | None = None, strict: bool = True) -> None:
         """Replace the runs, in raw units. The hyperparameters stay until the next `fit`."""
-        data, old = self.state.data, self.state.data.runs
+        data = self._of_one_output("set_train_data").data
+        old = data.runs
         if self.state.fantasies or not old.gradients.isnan().all():
             raise ValueError(
                 "set_train_data would leave gradients or fantasies out of step. Build a new KnownBoundaryGP."
@@ -119,7 +125,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a change of device. Stay in float64, since exact conditioning needs it."""
         for model in self.folds or [self]:
-            if (device := fn(model.state.data.runs.X.new_empty(0)).device) != model.state.data.runs.X.device:
+            if (device := fn(model.state.X.new_empty(0)).device) != model.state.X.device:
                 model._adopt(model.state.to(device))
         return self
 
@@ -127,16 +133,19 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         self, state_dict: Any, strict: bool = True, keep_transforms: bool = True, assign: bool = False
     ) -> Any:
         outcome = nn.Module.load_state_dict(self, state_dict, strict)
-        for model in self.folds or [self]:  # The state says whether the fit noticed noise.
-            if "noise" in model.hyper.options.doubted:
-                data = model.state.data.with_noise("noise" in model.hyper.of_member(0))
-                model._adopt(ModelState(data, model.hyper, model.state.fantasies))
+        for model in self.folds or [self]:
+            model._adopt(model.state.with_stored_noise())
         return outcome
 
-    def subset_output(self, idcs: list[int]) -> Self:
-        if list(idcs) != [0]:
-            raise ValueError(f"The outputs {idcs} were asked for, but the model has one. Use [0].")
-        return self.from_state(self.state.copy())
+    def subset_output(self, idcs: Any) -> Self:
+        """A model of some of the outputs, by index or name."""
+        names = self.state.setting.output_names if self.state.output_shape else None
+        chosen = [
+            column_index(c, "subset_output", self.num_outputs, names, "outputs") for c in as_columns(idcs, "idcs")
+        ]
+        if len(set(chosen)) < max(len(chosen), 1) or (self.state.fantasies and len(chosen) < self.num_outputs):
+            raise ValueError(f"The outputs {idcs} must be distinct, and of a model that is not a fantasy.")
+        return self.from_state(self.state.copy() if chosen == [*range(self.num_outputs)] else self.state.subset(chosen))
 
     def _points(self, X: ArrayLike) -> Tensor:
         """`... x q x d` float64 points that keep their gradients."""
@@ -156,12 +165,13 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
         The trend's coefficients are held at their estimate. BoTorch's `loo_cv` builds on this.
         """
-        return joint_normal(self.state.without_values(), self._points(X))
+        return joint_normal(self._of_one_output("The prior").without_values(), self._points(X))
 
     @outside_inference_mode
     def __call__(self, X: Tensor) -> MultivariateNormal:
         if not self.training:
             return self.forward(X) if settings.prior_mode.on() else self.posterior(X).distribution
+        self._of_one_output("Training by GPyTorch, in place of .fit(),")
         if settings.debug.on() and not torch.equal(self._points(X), self.train_inputs[0]):
             raise RuntimeError("You must train on the training inputs! Call .eval() to predict.")
         return self._marginal.of_values()
@@ -176,7 +186,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     ) -> Any:
         """BoTorch's differentiable Gaussian posterior of the values at `... x q x d` points.
 
-        `observation_noise` is True for the model's own noise, or `... x q x 1` variances.
+        `observation_noise` is True for the model's own noise, or `... x q x k` variances. Outputs are independent.
         """
         if self.training:
             self.eval()
@@ -186,40 +196,53 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             covariance = DenseLinearOperator(torch.stack([normal.covariance_matrix for normal in each]))
             normal = MultivariateNormal(torch.stack([normal.mean for normal in each]), covariance)
         else:
-            normal = joint_normal(self.state.trained_process(), X := self._points(X))
+            X, several = self._points(X), self.state.output_shape
+            normal = joint_normal(self.state.trained_process(), X[..., None, :, :] if several else X)
             if observation_noise is not False:
                 normal = self.likelihood.marginal(normal, noise=self._noise_at(X, observation_noise))
+            normal = as_multitask(normal, output_indices) if several else normal
         posterior = GPyTorchPosterior(normal)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
+    def _by_output(self, values: Tensor) -> Tensor:
+        """From BoTorch's `... x q x k`, the process's `... x k x q`, or `... x q` for one output."""
+        if self.state.output_shape:
+            return torch.atleast_2d(values).mT
+        return values[..., 0] if values.ndim > 1 and values.shape[-1] == 1 else values
+
     def _noise_at(self, X: Tensor, noise: Any) -> Tensor:
-        """The `... x q` variances of observations at the points. None and True stand for the model's own."""
+        """The variances of observations at the points. None and True stand for the model's own."""
         noise = self.state.new_noise() if noise is None or noise is True else torch.as_tensor(noise, dtype=X.dtype)
-        noise = noise[..., 0] if noise.ndim > 1 and noise.shape[-1] == 1 else noise
+        noise = self._by_output(noise)
         if noise.shape[-1:] not in ((), (1,), X.shape[-2:-1]) or not (noise >= 0).all():
-            raise ValueError(f"The noise must be variances of shape ... x {X.shape[-2]} x 1, one for each point.")
+            raise ValueError(f"The noise must be variances of shape ... x {X.shape[-2]} x {self.num_outputs}.")
         return noise.to(X)
 
     def _with_fantasy(self, X: Tensor, Y: Any, noise: Any, dY: Any) -> Self:
         Y, dY = (None if part is None else torch.as_tensor(part, dtype=X.dtype, device=X.device) for part in (Y, dY))
-        Y = Y[..., 0] if Y.ndim > 1 and Y.shape[-1] == 1 else Y
+        Y, noise, shape = self._by_output(Y), self._noise_at(X, noise), (*self.state.output_shape, X.shape[-2])
+        if self.state.output_shape:
+            X, dY = X[..., None, :, :], None if dY is None else dY.transpose(-3, -2)
         if (
-            Y.shape[-1:] != X.shape[-2:-1]
+            Y.shape[-len(shape) :] != shape
             or (dY is not None and dY.shape[-2:] != X.shape[-2:])
             or not Y.isfinite().all()
         ):
-            raise ValueError(f"For X of shape {tuple(X.shape)}, Y must be finite and ... x q x 1, and dY ... x q x d.")
-        return self.from_state(self.state.with_fantasy(Fantasy(X.clone(), Y.clone(), self._noise_at(X, noise), dY)))
+            raise ValueError(
+                f"For X of shape {tuple(X.shape)}, Y must be finite and ... x q x {self.num_outputs}, and dY ... x q x d."
+            )
+        return self.from_state(self.state.with_fantasy(Fantasy(X.clone(), Y.clone(), noise, dY)))
 
     @outside_inference_mode
     def fantasize(self, X: Tensor, sampler: Any, observation_noise: Tensor | None = None, **ignored: Any) -> Self:
         """A batch of models, each of which has also seen one of the sampler's draws at the `... x q x d` points."""
         if not (X := self._points(X)).shape[-2]:
-            return self.subset_output([0])
+            return self.from_state(self.state.copy())
         noise = True if observation_noise is None else observation_noise
         return self._with_fantasy(X, sampler(self.posterior(X, observation_noise=noise)), noise, None)
 
     def get_fantasy_model(self, inputs: Any, targets: Tensor, noise: Tensor | None = None) -> Any:
         """GPyTorch's form of `condition_on_observations`, with no output dimension on `targets` or `noise`."""
         X = inputs[0] if isinstance(inputs, list | tuple) else inputs
-        return self.condition_on_observations(X, targets[..., None], noise=None if noise is None else noise[..., None])
+        shape = (...,) if self.state.output_shape else (..., None)
+        return self.condition_on_observations(X, targets[shape], noise=None if noise is None else noise[shape])

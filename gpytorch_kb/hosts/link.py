@@ -116,7 +116,9 @@ def _relink(model: GP, children: dict[str, Any], link: Link) -> None:
     modules = [module for child in children.values() if child is not None for module in child.modules()]
     members: list[Any] = [module for module in modules if isinstance(module, Linked)]
     if members and (isinstance(model, MultiTaskGP) or getattr(model, "_num_outputs", 1) > 1):
-        raise ValueError("Each output needs its own boundaries. Put one single-output model each in a ModelListGP.")
+        raise ValueError(
+            "Each output needs its own boundaries. Use KnownBoundaryGP, or one model each in a ModelListGP."
+        )
     kernels = {member.token: member for member in members if member.role == "kernel"}
     link.kernel_tokens, link.mean_tokens = set(kernels), {member.token for member in members if member.role == "mean"}
     link.has_derivative_rows = any(member.role == "derivatives" for member in members)

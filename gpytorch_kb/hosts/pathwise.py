@@ -54,7 +54,9 @@ class _Paths(SamplePath):
     def __init__(self, model: ExactModel, *, sample_shape: torch.Size, **ignored: Any) -> None:
         super().__init__()
         self._like = model.state.data.runs.X
-        self._paths = model.state.trained_process().paths(torch.Size([*sample_shape, *model.batch_shape]))
+        self._paths = model.state.trained_process().paths(
+            torch.Size([*sample_shape, *model.batch_shape, *model.state.output_shape])
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self._paths([Segment(x.to(self._like))])

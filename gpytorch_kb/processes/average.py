@@ -17,31 +17,33 @@ from gpytorch_kb.processes.process import Moments, Paths, Process
 class Average(Process):
     members: Sequence[Process]
     weights: Tensor
+    """One for each member, or `k` rows of them for a batch of outputs."""
     boundaries: BoundarySet
     """The members' common boundaries, which are called once for them all."""
 
     def at(self, rows: Rows, mean: bool = True) -> Moments:
-        rows = with_known(rows, self.boundaries)
+        rows, weights = with_known(rows, self.boundaries), self.weights[..., None].unbind(-2)
         each = [member.at(rows) for member in self.members]
-        means, variances, priors = (torch.stack(part, -1) for part in list(zip(*each, strict=True))[1:4])
         # Relative to the first, so that where all the members agree, the average is exactly that.
-        gaps = means - means[..., :1]
-        shift = gaps @ self.weights
-        gaps = gaps - shift[..., None]
-        variance = torch.addcmul(variances, gaps, gaps) @ self.weights
-        return Moments(rows, means[..., 0] + shift, variance, priors @ self.weights, gaps[..., :0], (each, gaps))
+        average = each[0].mean
+        for own, weight in zip(each[1:], weights[1:], strict=True):
+            average = torch.addcmul(average, weight, own.mean - each[0].mean)
+        gaps, variance, prior = [own.mean - average for own in each], *[average.new_zeros(())] * 2
+        for own, gap, weight in zip(each, gaps, weights, strict=True):
+            variance = torch.addcmul(variance, weight, torch.addcmul(own.variance, gap, gap))
+            prior = torch.addcmul(prior, weight, own.prior_variance)
+        return Moments(rows, average, variance, prior, variance[..., None][..., :0], (each, gaps))
 
     def covariance(self, first: Moments, second: Moments) -> Tensor:
-        covariance = first.parts[1] * self.weights @ second.parts[1].mT
-        for member, weight, *pair in zip(
-            self.members, self.weights.tolist(), first.parts[0], second.parts[0], strict=True
-        ):
-            covariance = torch.add(covariance, member.covariance(*pair), alpha=weight)
+        left, right = (torch.stack(moments.parts[1], -1) for moments in (first, second))
+        covariance, weights = left * self.weights[..., None, :] @ right.mT, self.weights[..., None, None].unbind(-3)
+        for member, weight, *pair in zip(self.members, weights, first.parts[0], second.parts[0], strict=True):
+            covariance = torch.addcmul(covariance, weight, member.covariance(*pair))
         return covariance
 
     def paths(self, shape: torch.Size) -> Paths:
         """Each path is a draw from one member."""
-        chosen = torch.multinomial(self.weights, torch.Size(shape).numel(), replacement=True).view(*shape, 1)
+        chosen = torch.distributions.Categorical(self.weights.expand(*shape, -1)).sample()[..., None]
         draws = {k: self.members[k].paths(shape) for k in chosen.unique().tolist()}
 
         def evaluate(rows: Rows) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.jets import Jet, Remembered, compose, product
-from gpytorch_kb.kernels.rows import Segment, row_kronecker
+from gpytorch_kb.kernels.rows import Segment, join, row_kronecker
 from gpytorch_kb.kernels.warp import Warp, Warped
 
 SHIFT = 1e-6
@@ -25,18 +25,18 @@ class BoxCox:
 
     Args:
         power: `... x 1`.
-        anchors: The smallest, typical (m) and largest of the values seen. All have one sign.
+        anchors: `... x 3`: the smallest, typical (m) and largest of the values seen. All have one sign.
     """
 
     def __init__(self, power: Tensor, anchors: Tensor) -> None:
         self.power, self.anchors = power.where(power.abs() > 1e-9, 1e-9), anchors
-        least, self.typical, most = anchors.flatten()[:3].tolist()
+        least, self.typical, most = anchors.tolist() if anchors.ndim == 1 else anchors.split(1, -1)
         self.lowest = torch.where(power < 1, power.new_tensor(1e-30), 1 / 3) * (least / self.typical)
         self.highest = torch.where(power < 0, power.new_tensor(3.0), 1e3) * (most / self.typical)
 
     def per_projection(self) -> "BoxCox":
         """For values with one more dimension after that of the points."""
-        return BoxCox(self.power[..., None], self.anchors)
+        return BoxCox(self.power[..., None], self.anchors if self.anchors.ndim == 1 else self.anchors[..., None, :])
 
     def _derivatives(
         self, value: Tensor, log: Tensor, curved: Tensor, first: Any, step: Any
@@ -67,6 +67,17 @@ class BoxCox:
         log = (self.power * curved).clamp_min(-1 + 1e-15).log1p() / self.power
         value = log.exp() + ((1 - self.power) * log).exp() * (ratio - curved)
         return self._derivatives(self.typical * value, log, ratio == curved, 1 - self.power, -self.power)
+
+
+def anchors_for(runs: Tensor, known: Tensor, others: Tensor, insist: bool) -> Tensor:
+    """As for `BoxCox`, or NaN where it does not suit. They come from `... x N`, `... x n x J` and `... x m` values."""
+    seen, logs = join([runs, known.flatten(-2), others], -1, 1), runs.abs().log()
+    suits = (seen > 0).all(-1) | (seen < 0).all(-1)
+    if not insist:  # A boundary far below every run is in effect zero, and a logarithm would plunge there, unseen.
+        least, most = logs.aminmax(dim=-1, keepdim=True)
+        suits &= (least - known.abs().amax(-2).log() <= ((most - least) / 2).clamp_min(3)).all(-1)
+    anchors = torch.stack([seen.abs().amin(-1), logs.mean(-1).exp(), seen.abs().amax(-1)], -1)
+    return (seen[..., :1].sign() * anchors).where(suits[..., None], torch.nan)
 
 
 class Departure(NamedTuple):

@@ -170,12 +170,19 @@ class Posterior(Process):
         corrected = replace(self, layers=tuple(layers))
         return lambda rows: corrected.updated(self.prior.at(rows, mean=False)._replace(mean=draw(rows))).mean
 
-    def precision(self) -> tuple[Tensor, Tensor]:
-        """The rows' `... x N x 1` weights in the mean, and their `... x N x N` precision, with the trend unknown."""
+    def squares(self) -> tuple[Tensor, Tensor]:
+        """The whitened residuals' sum of squares, once the trend is estimated, and its degrees of freedom."""
         (layer,), trend = self.merged().layers, self.trend
-        residual = layer.residual[..., None] - layer.basis @ trend.coefficients[..., None]
-        weights, basis = (torch.linalg.solve_triangular(layer.root.mT, b, upper=True) for b in (residual, layer.basis))
-        return weights, torch.cholesky_inverse(layer.root) - basis @ trend.covariance @ basis.mT
+        return (layer.residual - times(layer.basis, trend.coefficients)).square().sum(-1), self.size - trend.rank
+
+    def precision(self) -> tuple[Tensor, Tensor]:
+        """The rows' `... x N` weights in the mean, and their `... x N x N` precision, with the trend unknown."""
+        (layer,), trend = self.merged().layers, self.trend
+        residual, root = layer.residual - times(layer.basis, trend.coefficients), layer.root
+        residual = residual.view(-1, len(root)) if root.ndim == 2 else residual[..., None, :]
+        weights = torch.linalg.solve_triangular(root, residual, upper=False, left=False)
+        basis = torch.linalg.solve_triangular(root.mT, layer.basis, upper=True)
+        return weights.reshape(layer.residual.shape), torch.cholesky_inverse(root) - basis @ trend.covariance @ basis.mT
 
     def left_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's value less its prediction from the other groups' rows, and the variance of that, noise included.
@@ -185,10 +192,13 @@ class Posterior(Process):
         merged = self.merged()
         (layer,), (weights, precision) = merged.layers, merged.precision()
         identifies = precision.diagonal() * torch.linalg.vector_norm(layer.root, dim=1).square() < 1e-9
-        errors, variances, order = torch.empty_like(layer.noise), torch.empty_like(layer.noise), groups.argsort()
+        errors, variances, order = torch.empty_like(weights), torch.empty_like(layer.noise), groups.argsort()
         sizes = groups.bincount()[groups[order]]
         for size in sizes.unique().tolist():
             rows = order[sizes == size].view(-1, size)
             covariance = torch.linalg.inv_ex(precision[rows[:, :, None], rows[:, None, :]]).inverse
-            errors[rows], variances[rows] = (covariance @ weights[rows])[..., 0], covariance.diagonal(dim1=1, dim2=2)
+            errors[..., rows], variances[rows] = (
+                times(covariance, weights[..., rows]),
+                covariance.diagonal(dim1=1, dim2=2),
+            )
         return errors.masked_fill(identifies, torch.nan), variances.masked_fill(identifies, torch.nan)

@@ -24,9 +24,10 @@ class Prediction:
     """A prediction of the simulator or a derivative, in raw units and without observation noise.
 
     Attributes:
-        mean: `m` means, or `m x d` for a gradient.
+        mean: `m` means, or `m x d` for a gradient. With `k` outputs, `m x k` or `m x k x d`.
         variance: The variances of the predicted quantity, in the same shape.
-        covariance: With `full_cov`, the joint covariance, in the order of `mean.flatten()`.
+        covariance: With `full_cov`, the joint covariance, in the order of `mean.flatten()`. With `k` outputs, a
+            batch of `k`, since they are taken to be independent.
         degrees_of_freedom: Of the Student-t distribution, or infinity for a Gaussian.
     """
 
@@ -70,13 +71,16 @@ def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block:
     """The derivatives `wrts` at each of the `m x d` points, as `... x m x len(wrts)` moments."""
     if full_cov:
         require_room(len(X) * len(wrts), X)
-    means, variances, covariance = [], [], None
-    for points in [X] if full_cov else X.tensor_split(1 + len(X) // (1 + block // len(wrts))):
+    blocks, start, covariance = [X] if full_cov else X.tensor_split(1 + len(X) // (1 + block // len(wrts))), 0, None
+    for points in blocks:
         points = points.T.contiguous().T  # Torch is far quicker along long columns than along short rows.
         moments = process.at([Segment(points, wrt) for wrt in wrts])
-        means.append(moments.mean.unflatten(-1, (len(wrts), len(points))).mT)
-        variances.append(moments.variance.expand_as(moments.mean).unflatten(-1, (len(wrts), len(points))).mT)
+        if not start:  # Filled in place, since a field's predictions may be most of the memory.
+            found = X.new_empty(2, *moments.mean.shape[:-1], len(wrts), len(X))
+        for whole, part in zip(found, (moments.mean, moments.variance), strict=True):
+            whole[..., start : start + len(points)] = part.unflatten(-1, (len(wrts), len(points)))
+        start += len(points)
     if full_cov:
         order = torch.arange(len(X) * len(wrts)).view(len(wrts), len(X)).T.flatten()
         covariance = process.joint_covariance(moments)[..., order[:, None], order]
-    return Prediction(torch.cat(means, -2), torch.cat(variances, -2), covariance, dof)
+    return Prediction(found[0].mT, found[1].mT, covariance, dof)

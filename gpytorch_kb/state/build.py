@@ -29,7 +29,7 @@ from gpytorch_kb.inputs import (
     in_column_order,
 )
 from gpytorch_kb.kernels.rows import Segment
-from gpytorch_kb.state.arguments import as_arguments, leaves_shape_free, members_from
+from gpytorch_kb.state.arguments import leaves_shape_free, members_from
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.stored import StoredHyperparameters
 from gpytorch_kb.state.surrogate import with_surrogates
@@ -52,6 +52,7 @@ def build_state(
     log_output: Any = "auto",
     average: bool = True,
     samples: Sequence[Any] | None = None,
+    missing: bool = False,
     **given: Any,
 ) -> ModelState:
     """As for `KnownBoundaryGP`, but a user's own `kernel` comes as a function that builds it from the inputs."""
@@ -62,12 +63,12 @@ def build_state(
         raise TypeError("derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY.")
     names = column_names(train_X) or column_names(bounds) or next((e.names for e in extras if e.names), None)
     if train_X is None:
-        train_X = _no_inputs(bounds, extras, lengthscale, names)
+        train_X = no_inputs(bounds, extras, lengthscale, names)
     if "noise" in given and train_Yvar is not None and not isinstance(train_Yvar, str):
         raise ValueError("Both noise and train_Yvar state the noise variance. Give one of them.")
     doubt_values = train_Yvar is None and "noise" not in given
     train_Yvar = "infer" if "noise" in given and train_Yvar is None else train_Yvar
-    runs = Runs.checked(train_X, train_Y, train_Yvar, train_dY, None, names)
+    runs = Runs.checked(train_X, train_Y, train_Yvar, train_dY, None, names, missing=missing)
     dim, device = runs.X.shape[1], runs.X.device
     runs = replace(runs, derivatives=tuple(extra.resolved(dim, names, device) for extra in extras))
     box = None if bounds is None else as_bounds(bounds, dim, names, runs.sites).to(device)
@@ -80,6 +81,10 @@ def build_state(
     spread = 1.0 if outputscale is None else as_tensor(outputscale, "outputscale").abs().max().sqrt().item() or 1.0
     given, logged = {"kernel": own_kernel or str(kernel), **given}, _log_columns(log_inputs, dim, names)
     layout = Layout(resolve_boundaries(boundaries, dim, names), bool(own_kernel and own_kernel.separate))
+    own_names = {0, *(column_names(train_Y) or [getattr(train_Y, "name", 0)])}
+    for each in layout.stated:
+        if not own_names.issuperset(each.outputs or ()) or getattr(each, "y", runs.Y).ndim > 1:
+            raise ValueError(f"{each} is for other outputs, but the model has one. Give train_Y a column for each.")
     if layout.samples:
         around = boxes(runs.sites, layout, box)[1]
         variance = runs.Y.var().nan_to_num(0.0).item() if len(runs.Y) > 1 else 0.0
@@ -137,7 +142,7 @@ def _face_state(
         found = state.process().at([Segment(X[further])])
         squares = (found.mean - y[further]).square() / (found.variance + state.new_noise())
         if squares.median() < 1 and (state.new_noise() or count > FEW_SAMPLES):
-            return build_state(X, y, edges, bounds=bounds, **as_arguments(state.stored.read()))
+            return build_state(X, y, edges, bounds=bounds, **state.hyperparameters())
         count *= 3
     return build_state(X, y, edges, **options).fitted(warm=False)
 
@@ -145,13 +150,6 @@ def _face_state(
 def emulated(stated: Sequence[Any], box: Tensor, saved: Any, every_face: bool = False, *settings: Any) -> list[Any]:
     """`with_surrogates`. To fit them it needs the `settings`: the log inputs, and the variance of the runs."""
     return with_surrogates(stated, box, saved, every_face, partial(_face_state, *settings or (None, 1.0)))
-
-
-def of_surrogates(layout: Layout) -> list[Any] | None:
-    """What `emulated` takes as `saved`."""
-    sets: Any = [each for each in layout.stated if each in layout.samples or getattr(each, "samples", None)]
-    found = [None if each in layout.samples else as_arguments(each.function.state.stored.read()) for each in sets]
-    return found if any(found) else None
 
 
 def _choice(log_output: Any) -> bool | None:
@@ -166,7 +164,7 @@ def _log_columns(log_inputs: Any, dim: int, names: Names) -> tuple[int, ...] | N
     return tuple(sorted({column_index(c, "log_inputs", dim, names) for c in as_columns(log_inputs, "log_inputs")}))
 
 
-def _no_inputs(bounds: ArrayLike, derivatives: list[Derivatives], lengthscale: ArrayLike, names: Names) -> Tensor:
+def no_inputs(bounds: ArrayLike, derivatives: list[Derivatives], lengthscale: ArrayLike, names: Names) -> Tensor:
     """An empty `0 x d` table, where something says what d is."""
     if bounds is not None:
         return as_bounds(bounds, None, names)[:0]

@@ -1,10 +1,10 @@
-"""A model's data and hyperparameters, with the one cache of what follows from them."""
+"""The state of a model with one output."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,22 +16,15 @@ from gpytorch_kb.data.suspects import warn_of_outliers
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.default import estimate
 from gpytorch_kb.fitting.hyperparameters import Hyperparameters
-from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
-from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.kernels.rows import Rows, join
 from gpytorch_kb.processes.average import Average
-from gpytorch_kb.processes.posterior import Posterior, condition
+from gpytorch_kb.processes.posterior import Posterior
+from gpytorch_kb.processes.prediction import block_size
 from gpytorch_kb.processes.process import Process
 from gpytorch_kb.processes.trend import Trend
+from gpytorch_kb.state.arguments import as_arguments
+from gpytorch_kb.state.base import LABELS, State
 from gpytorch_kb.state.stored import StoredHyperparameters
-
-
-class Fantasy(NamedTuple):
-    """Observations that are imagined, or have a batch shape. They keep their gradients, and are never fitted."""
-
-    X: Tensor
-    Y: Tensor
-    variance: Tensor
-    gradients: Tensor | None
 
 
 class Member(NamedTuple):
@@ -50,6 +43,13 @@ class Member(NamedTuple):
         return self.prior.trend.given(self.latent.trend.coefficients) if self.latent.layers else self.prior.trend
 
 
+def degrees(member: Any, further: int) -> float:
+    """The degrees of freedom of a GP's predictions, after some further runs."""
+    if not member.latent.layers or not member.hyper.calibration.student_t:
+        return math.inf
+    return max(member.latent.size + further - member.latent.trend.rank.item(), 3)
+
+
 def _in_use(members: list[tuple[int, Hyperparameters, Posterior | None]]) -> list[Member]:
     """Those that can represent the runs, with their weights summing to 1."""
     usable = [Member(number, hyper, latent) for number, hyper, latent in members if latent is not None]
@@ -58,25 +58,42 @@ def _in_use(members: list[tuple[int, Hyperparameters, Posterior | None]]) -> lis
 
 
 @dataclass
-class ModelState:
+class ModelState(State):
     data: TrainingData
     stored: StoredHyperparameters
-    fantasies: tuple[Fantasy, ...] = ()
-    _cache: tuple[list[float], dict[Callable, Any]] = field(default_factory=lambda: ([], {}))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": ([], {})}
+    def fingerprint(self) -> list[float]:
+        return self.stored.fingerprint()
 
-    @outside_inference_mode
-    def derived(self, compute: Callable[[ModelState], Any]) -> Any:
-        """`compute(self)`, kept until a hyperparameter changes."""
-        key, (cached_key, results) = self.stored.fingerprint(), self._cache
-        if key != cached_key:
-            self._cache = key, (results := {})
-        if compute not in results:
-            with torch.no_grad():
-                results[compute] = compute(self)
-        return results[compute]
+    @property
+    def X(self) -> Tensor:
+        return self.data.runs.X
+
+    @property
+    def bounds(self) -> Tensor:
+        return self.data.scales.bounds
+
+    @property
+    def boundaries(self) -> tuple[Any, ...]:
+        return self.data.layout.originals
+
+    @property
+    def block(self) -> int:
+        """How many rows to predict at a time."""
+        return block_size(
+            len(self.data.observations) + self.data.layout.emulated_samples, self.data.projected_coordinates
+        )
+
+    def hyperparameters(self) -> dict[str, Any]:
+        samples = self.surrogates()
+        return as_arguments(self.stored.read()) | ({"samples": samples} if samples else {})
+
+    def surrogates(self) -> list[Any] | None:
+        """For each set of samples, the hyperparameters of its emulator, or None."""
+        layout = self.data.layout
+        sets: Any = [each for each in layout.stated if each in layout.samples or getattr(each, "samples", None)]
+        found = [None if each in layout.samples else each.function.state.hyperparameters() for each in sets]
+        return found if any(found) else None
 
     def _members(self) -> list[Member]:
         stored, rows = list(enumerate(self.stored.read())), self.data.observations
@@ -89,32 +106,26 @@ class ModelState:
     def members(self) -> list[Member]:
         return self.derived(ModelState._members)
 
-    def _process(self) -> Process:
+    def given_runs(self) -> Process:
         members = self.members()
         each = [member.hyper.process(self.data, member.latent) for member in members]
         weights = self.data.scales.box.new_tensor([member.hyper.weight for member in members])
-        process = Average(each, weights, self.data.boundaries) if len(each) > 1 else each[0]
-        for fantasy in self.fantasies:
-            process = self._imagine(process, fantasy)
-        return process
+        return Average(each, weights, self.data.boundaries) if len(each) > 1 else each[0]
 
-    def process(self) -> Process:
-        return self.derived(ModelState._process)
-
-    def trained_process(self) -> Process:
-        process = self.derived(ModelState._process)
-        if self._cache[0] == self.stored.unestimated:
+    def require_estimates(self, fingerprint: list[float] | None = None) -> None:
+        if self.stored.unestimated and self.stored.unestimated == (fingerprint or self.fingerprint()):
             raise ValueError(
                 f"The model's {' and '.join(self.stored.needed)} have not been estimated. Call .fit() first, or "
                 "give lengthscale and outputscale to the constructor."
             )
+
+    def trained_process(self) -> Process:
+        process = self.derived(State._process)
+        self.require_estimates(self._cache[0])
         return process
 
     def degrees_of_freedom(self) -> float:
-        _, hyper, latent = self.members()[0]
-        if not latent.layers or not hyper.calibration.student_t:
-            return math.inf
-        return max(latent.size + sum(fantasy.X.shape[-2] for fantasy in self.fantasies) - latent.trend.rank.item(), 3)
+        return degrees(self.members()[0], sum(fantasy.X.shape[-2] for fantasy in self.fantasies))
 
     def without_values(self) -> Process:
         """The leading GP given the boundaries, samples and derivatives, with its trend at its estimate."""
@@ -138,6 +149,13 @@ class ModelState:
         self.stored.assign(members)
         return ModelState(data, self.stored)
 
+    def plus(self, *given: Any) -> ModelState:
+        """With further runs, from a user's inputs, outputs, noise and gradients."""
+        more = Runs.checked(*given[:4], self.X.shape[1], self.data.names, LABELS, *given[4:])
+        if given[2] is None:
+            more.variance.fill_(self.data.new_variance)
+        return self.with_runs(more)
+
     def inferred(self, name: str) -> Tensor:
         """The variance of a noise, as the members' weighted mean. It is zero if they have none."""
         zero = self.data.scales.box.new_zeros(1)
@@ -157,7 +175,6 @@ class ModelState:
         return inferred if math.isnan(self.data.new_variance) else inferred.new_tensor(self.data.new_variance)
 
     def row_noise(self, rows: Rows, variance: Tensor | None = None) -> Tensor:
-        """The `... x N` noise of new rows: `variance`, or a further run's, on values, and any inferred on slopes."""
         parts, scales, sloped = [], self.data.scales, self.derived(ModelState._new_noises)[1]
         for points, wrt, *_ in rows:
             floor = points.new_full(points.shape[-2:-1], (RESOLUTION * scales.of_derivative(wrt)) ** 2)
@@ -165,16 +182,7 @@ class ModelState:
             parts.append(floor + own)
         return join(parts, -1, 1)
 
-    def _imagine(self, process: Process, fantasy: Fantasy) -> Posterior:
-        rows, values = [Segment(fantasy.X)], [fantasy.Y]
-        for column, slopes in enumerate(() if fantasy.gradients is None else fantasy.gradients.unbind(-1)):
-            if (seen := ~slopes.isnan().view(-1, slopes.shape[-1]).any(0)).any():
-                rows.append(Segment(fantasy.X if seen.all() else fantasy.X[..., seen, :], (column,)))
-                values.append(slopes[..., seen])
-        return condition(process, rows, join(values, -1, 1), self.row_noise(rows, fantasy.variance))
-
     def copy(self, known: dict[Callable, Any] | None = None, **changes: Any) -> ModelState:
-        """A state with its own copy of the hyperparameters, and with what is already `known` to follow from them."""
         return replace(self, stored=self.stored.copy(), _cache=(self.stored.fingerprint(), known or {}), **changes)
 
     @torch.no_grad()
@@ -187,17 +195,15 @@ class ModelState:
         grown.members()  # Runs that no GP can take are refused at once.
         return grown
 
-    def with_fantasy(self, fantasy: Fantasy) -> ModelState:
-        known = {ModelState._members: self.members(), ModelState._process: self._imagine(self.process(), fantasy)}
-        return self.copy(known, fantasies=(*self.fantasies, fantasy))  # type: ignore[arg-type]
-
     def to(self, device: torch.device) -> ModelState:
         old = self.data
         scales = old.scales._replace(bounds=old.scales.bounds.to(device), box=old.scales.box.to(device))
         data = old.at_scales(old.runs.to(device), old.layout, old.stated_trend, scales, old.names, old.new_variance)
-        moved = [[part if part is None else part.to(device) for part in fantasy] for fantasy in self.fantasies]
-        return ModelState(data, self.stored.to(device), tuple(map(Fantasy._make, moved)))
+        return ModelState(data, self.stored.to(device), fantasies=self.fantasies_on(device))
 
-    @property
-    def batch_shape(self) -> torch.Size:
-        return broadcast(*(part.shape[:-1] for f in self.fantasies for part in (f.X[..., 0], f.Y)))
+    def with_stored_noise(self) -> ModelState:
+        """Hyperparameters that have been loaded say whether the fit noticed noise."""
+        if "noise" not in self.stored.options.doubted:
+            return self
+        data = self.data.with_noise(any("noise" in hyper.values for hyper in self.stored.read()))
+        return ModelState(data, self.stored, fantasies=self.fantasies)

@@ -1,6 +1,7 @@
 """What a fit chose, in a few plain lines."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from gpytorch_kb.fitting.pool import Pool
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.state.outputs import OutputsState
 
 _KERNELS = {
     "rbf": "RBF",
@@ -70,8 +72,31 @@ def _narrowing(state: ModelState, points: torch.Tensor) -> float:
     return (found[0] / found[1]).item()
 
 
+def _of_outputs(state: OutputsState) -> str:
+    (runs, count), dim = state.table.Y.shape, state.X.shape[1]
+    known = [_count(runs, "run"), _count(len(state.boundaries), "boundary", "boundaries"), _count(dim, "input")]
+    title, lines = f"KnownBoundaryGP: {', '.join(known)}, {_count(count, 'output')}", []
+    if state.fantasies or any(g.state.fingerprint() == g.state.stored.unestimated for g in state.groups):
+        return f"{title} ({'with fantasies' if state.fantasies else 'not fitted'})"
+    for outputs, _, own, shared in state.groups[:12]:
+        members, noise = own.stored.read(), state.new_noise()[outputs].max().sqrt().item()
+        label = f"{state.label(outputs[0])} to {state.label(outputs[-1])}" if shared else state.label(outputs[0])
+        logged = Pool(own.data, own.stored.options, declarations(own.data.scales)).logged
+        text = (
+            f"{len(outputs):,} outputs that share {_count(len(members), 'GP')}"
+            if shared
+            else _member(members[0], logged)
+        )
+        lines.append(
+            f"  {label:<11} {text}" + f"; noise of standard deviation {'up to ' * shared}{noise:.2g}" * (noise > 0)
+        )
+    return "\n".join([title, *lines, *[f"  and {len(state.groups) - 12} more"] * (len(state.groups) > 12)])
+
+
 @torch.no_grad()
-def summary(state: ModelState) -> str:
+def summary(state: Any) -> str:
+    if state.output_shape:
+        return _of_outputs(state)
     data, stored, dim = state.data, state.stored, state.data.boundaries.dim
     slopes = int((data.observations.kind > 0).sum())
     known = [_count(len(data.runs.X), "run"), *[_count(slopes, "derivative")] * bool(slopes)]

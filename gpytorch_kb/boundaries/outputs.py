@@ -1,0 +1,149 @@
+"""A boundary of several outputs, as a boundary of one of them or of a batch."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpytorch_kb.boundaries.differences import Differences
+from gpytorch_kb.boundaries.function import KnownFunction
+from gpytorch_kb.boundaries.samples import BoundarySamples
+from gpytorch_kb.inputs import Names, Wrt, as_array, column_index, in_column_order
+
+CALL_ENTRIES = 4_000_000
+"""The most values asked of a function at once."""
+KEPT_ENTRIES = 30_000_000
+
+
+class ForOutputs:
+    """A boundary or samples, in a model with `count` outputs. Batches of those share its calls."""
+
+    def __init__(self, known: Any, count: int, names: Names) -> None:
+        self.known, self.count = known, count
+        chosen = [column_index(c, f"{known}", count, names, "outputs") for c in known.outputs or ()]
+        if known.outputs is not None and (not chosen or len(set(chosen)) < len(chosen)):
+            raise ValueError(f"{known} must name at least one output, and none twice.")
+        self.covered = np.array(chosen or range(count))
+        self.place = np.full(count, -1)
+        self.place[self.covered] = np.arange(len(self.covered))
+        self.names = names and tuple(names[output] for output in self.covered)
+        self._kept: dict[tuple, Tensor] = {}
+        self._differences: Differences | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_kept": {}}
+
+    def within(self, outputs: Sequence[int]) -> "ForOutputs":
+        """For a model of only these outputs."""
+        subset = copy.copy(self)
+        subset.place = self.place[list(outputs)]
+        return subset
+
+    def _table(self, result: Any, X: Tensor, name: str, last: tuple[int, ...] = ()) -> Tensor:
+        """`m x covered x last` values, from those of the outputs covered or of them all."""
+        if not isinstance(result, Tensor):
+            result = list(result.values()) if isinstance(result, dict) and not self.names else result
+            result = torch.from_numpy(as_array(result if last else in_column_order(result, name, self.names), name))
+        shape = (len(X), len(self.covered), *last)
+        if result.shape == (len(X), self.count, *last) and len(self.covered) < self.count:
+            result = result[:, self.covered]
+        if result.shape != shape and not (shape[1] == 1 and result.shape == (len(X), *last)):
+            raise ValueError(
+                f"{name} gave shape {tuple(result.shape)}, but needs {shape}: a column for each output. If it is of "
+                "only some of them, name those in outputs=."
+            )
+        return result.reshape(shape).to(X)
+
+    def values(self, X: Tensor, gradient: bool = False, chosen: Any = slice(None)) -> Tensor:
+        function, last = self.known.function, X.shape[1:] if gradient else ()
+        if function.constant is not None:
+            return X.new_full((1, 1), function.constant).expand(len(X), len(self.covered))[:, chosen]
+        blocks = X.split(max(1, CALL_ENTRIES // len(self.covered)))
+        parts = [self._table(function.unchecked(x, gradient), x, function.name, last)[:, chosen] for x in blocks]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _from_array(self, place: int, gradient: bool, X: np.ndarray) -> Tensor:
+        return self.values(torch.from_numpy(X), gradient, [place])[:, 0]
+
+    def samples(self) -> Tensor:
+        y, labels = self.known.y, self.known.output_names
+        y = dict(zip(labels, y.view(len(y), -1).cpu().T, strict=True)) if labels and self.names else y
+        return self._table(y, self.known.X, "The samples' y")
+
+    def of_one(self, output: int) -> Any:
+        one, place = copy.copy(self.known), int(self.place[output])
+        one.outputs = None
+        if isinstance(one, BoundarySamples):
+            one.y = self.samples()[:, place]
+        elif (function := one.function).constants is not None:
+            one.function = KnownFunction(self.values(torch.zeros(1, 1, dtype=torch.float64))[0, place], function.name)
+        elif function.is_traceable and function.constant is None:
+            one.function = KnownFunction(partial(self.values, chosen=[place]), function.name)
+        elif function.constant is None:
+            gradient = partial(self._from_array, place, True) if function.has_gradient else None
+            one.function = KnownFunction(partial(self._from_array, place, False), function.name, "array", gradient)
+        return one
+
+    def of_batch(self, outputs: Sequence[int]) -> Any:
+        batch = copy.copy(self.known)
+        if not isinstance(batch, BoundarySamples):
+            batch.function = _BatchFunction(self, torch.from_numpy(self.place[outputs]))
+        return batch
+
+    def _derivative(self, wrt: Wrt, box: Tensor, order: int, X: Tensor) -> Tensor:
+        """Its `covered x m` values."""
+        if len(wrt) == 1 and self.known.function.has_gradient:
+            return self.values(X, True)[..., wrt[0]].T
+        if not wrt:
+            return self.values(X).T
+        if self._differences is None or not self._differences.box.equal(box):
+            free, some = sorted({*range(X.shape[1])} - self.known.fixed.keys()), slice(None, None, 7)
+            self._differences = Differences(lambda x: self.values(x, chosen=some).sum(1), box, free, X[0])
+        columns = torch.full((len(X),), wrt[-1], device=X.device)
+        return self._differences.slopes(partial(self._derivative, wrt[:-1], box, order), X, columns, box, order)
+
+    def derivative(self, X: Tensor, wrt: Wrt, box: Tensor) -> Tensor:
+        if (key := (wrt, X.cpu().numpy().tobytes())) not in self._kept:
+            found = self._derivative(wrt, box, len(wrt), X).detach()
+            self.known.function.require_finite(found.sum(0), X, bool(wrt))
+            room = KEPT_ENTRIES - found.numel()
+            while self._kept and (len(self._kept) > 40 or sum(map(torch.numel, self._kept.values())) > room):
+                del self._kept[next(iter(self._kept))]
+            self._kept[key] = found
+        return self._kept[key]
+
+
+class _BatchFunction(KnownFunction):
+    """It maps `P x n x d` points to `P x k x n` values, and `... x 1 x n x d` to `... x k x n`."""
+
+    def __init__(self, source: ForOutputs, places: Tensor) -> None:
+        super().__init__(self, source.known.function.name)
+        self.source, self.places, self._callable = source, places, None
+
+    def __call__(self, X: Tensor, wrt: Wrt, box: Tensor, free: Any = None, remember: bool = False) -> Tensor:
+        X = X[:, None] if X.ndim == 3 else X
+        values = _Evaluate.apply(X.reshape(-1, X.shape[-1]), self, wrt, box, free)
+        return values.unflatten(1, (*X.shape[:-3], X.shape[-2])).movedim(0, -2)
+
+
+class _Evaluate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, X: Tensor, function: _BatchFunction, wrt: Wrt, box: Tensor, free: list[int]) -> Tensor:
+        ctx.save_for_backward(X)
+        ctx.request = function, wrt, box, free
+        if not len(X):
+            return X.new_empty(len(function.places), 0)
+        return function.source.derivative(X.detach(), wrt, box)[function.places]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (X,), (function, wrt, box, free) = ctx.saved_tensors, ctx.request
+        slopes = torch.zeros_like(X)
+        for column in free:
+            higher = _Evaluate.apply(X, function, tuple(sorted((*wrt, column))), box, free)
+            slopes[:, column] = (upstream * higher).sum(0)
+        return slopes, None, None, None, None
