@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from gpytorch_kb import acquisition, design, diagnostics, test_functions
+from gpytorch_kb import acquisition, analysis, design, diagnostics, test_functions
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.data.runs import Derivatives
 from gpytorch_kb.hosts import pathwise as _pathwise  # noqa: F401 (registers with BoTorch's pathwise sampling)
@@ -42,6 +42,7 @@ __all__ = [
     "Units",
     "WarpedKernel",
     "acquisition",
+    "analysis",
     "derivative_rows",
     "design",
     "diagnostics",

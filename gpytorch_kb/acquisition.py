@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from botorch.acquisition import AcquisitionFunction
@@ -11,13 +11,13 @@ from botorch.models.model import Model
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
 
-from gpytorch_kb.adapters import describe
+from gpytorch_kb.adapters import describe_one, describe_some, output_index
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.projected import known_on
 from gpytorch_kb.design.criterion import IntegratedVariance, integration_points
 from gpytorch_kb.design.space import refine, sobol_points
 from gpytorch_kb.hosts.units import Units
-from gpytorch_kb.inputs import ArrayLike, as_bounds, column_names
+from gpytorch_kb.inputs import ArrayLike, Column, as_bounds, column_names
 from gpytorch_kb.optimize import outside_inference_mode
 
 __all__ = ["best_on_boundaries", "qIntegratedVarianceReduction"]
@@ -47,7 +47,7 @@ class qIntegratedVarianceReduction(AcquisitionFunction):
         self, model: Model, mc_points: Tensor, X_pending: Tensor | None = None, gradients: bool = False
     ) -> None:
         super().__init__(model)
-        description = describe(model)
+        description = describe_some(model)
         self.mc_points = integration_points(description, mc_points, 1024, seed=0)
         self._to_raw = getattr(description.source, "units", Units()).to_raw
         process, region = description.source.process(), self._to_raw(self.mc_points)
@@ -78,7 +78,10 @@ def _construct_inputs(
 
 @outside_inference_mode
 def best_on_boundaries(
-    model: Model | Iterable[KnownBoundary], bounds: ArrayLike = None, maximize: bool = True
+    model: Model | Iterable[KnownBoundary],
+    bounds: ArrayLike = None,
+    maximize: bool = True,
+    output: Column | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The best point on the known boundaries within the bounds, found without a simulator run.
 
@@ -89,6 +92,7 @@ def best_on_boundaries(
         model: A model that holds boundaries, or the boundaries themselves.
         bounds: The `2 x d` box to search. Default: the model's.
         maximize: False finds the lowest point.
+        output: Which one, for a model with several.
 
     Returns:
         The `1 x d` point and its value, in the simulator's units.
@@ -100,7 +104,11 @@ def best_on_boundaries(
         (0.25, 1.0)
     """
     if isinstance(model, torch.nn.Module):
-        _, box, boundaries, *_ = describe(model, bounds)
+        found_for = describe_one(model, output, bounds)
+        box, boundaries = found_for.bounds, found_for.boundaries
+        if getattr(model, "num_outputs", 1) > 1:
+            index = output_index(cast(Any, model), cast(Column, output))
+            boundaries = tuple(each.of_one(index) for each in cast(Any, model).state.setting.of(index))
     elif bounds is None:
         raise ValueError("With boundaries in place of a model, give the (2, d) bounds to search.")
     else:

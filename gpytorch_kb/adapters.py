@@ -1,15 +1,29 @@
-"""One description of any single-output model, ours or not, for designs, diagnostics and plots."""
+"""One description of any model, ours or not, for designs, diagnostics and plots."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+from botorch.models import ModelListGP
 from torch import Tensor
 
 from gpytorch_kb.hosts.stock import StockGP
-from gpytorch_kb.inputs import ArrayLike, Names, as_bounds, as_points
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Column,
+    Names,
+    as_bounds,
+    as_points,
+    as_tensor,
+    as_values,
+    column_index,
+    in_column_order,
+)
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.processes.prediction import Prediction
-from gpytorch_kb.state.current import ModelState
+
+PLANNED_OUTPUTS = 8
 
 
 class Description(NamedTuple):
@@ -22,8 +36,13 @@ class Description(NamedTuple):
     """Boundaries and samples."""
     names: Names
     predict: Callable[..., Prediction]
-    source: ModelState | StockGP
-    """It gives the `process`, whether or not the model has been fitted, and the noise of further runs."""
+    source: Any
+    """A `State` or a `StockGP`. It gives the `process`, fitted or not, and the noise of further runs."""
+
+    @property
+    def several(self) -> bool:
+        """Whether the process has a batch of outputs."""
+        return bool(getattr(self.source, "output_shape", ()))
 
     def points(self, X: ArrayLike, name: str) -> Tensor:
         return as_points(X, name, self.X.shape[1], self.names).to(self.X.device)
@@ -31,8 +50,9 @@ class Description(NamedTuple):
 
 def describe(model: Any, bounds: ArrayLike = None) -> Description:
     if isinstance(model, KnownBoundaryGP):
-        state = model.state
-        found = Description(state.data.runs.X, model.bounds, model.boundaries, model.input_names, model.predict, state)
+        found = Description(
+            model.state.X, model.bounds, model.boundaries, model.input_names, model.predict, model.state
+        )
     else:
         stock = StockGP(model)
         found = Description(stock.X, stock.bounds, stock.boundaries, None, stock.predict, stock)
@@ -40,3 +60,54 @@ def describe(model: Any, bounds: ArrayLike = None) -> Description:
         raise ValueError("This model has a batch shape, as a fantasy model does. Pass an unbatched one.")
     box = found.bounds if bounds is None else as_bounds(bounds, found.X.shape[1], found.names, found.X).to(found.X)
     return found._replace(bounds=box)
+
+
+def describe_some(model: Any) -> Description:
+    """Of a model with at most `PLANNED_OUTPUTS` outputs, which stand for them all."""
+    if (
+        isinstance(model, KnownBoundaryGP)
+        and (count := model.num_outputs) > PLANNED_OUTPUTS
+        and not model.state.fantasies
+    ):
+        model = model.subset_output([(2 * k + 1) * count // (2 * PLANNED_OUTPUTS) for k in range(PLANNED_OUTPUTS)])
+    return describe(model)
+
+
+def describe_one(model: Any, output: Column | None, bounds: ArrayLike = None) -> Description:
+    """Of one output, with predictions that have no dimension for it."""
+    if not (found := describe(model, bounds)).several:
+        return found
+    if output is None:
+        raise ValueError(f"The model has {model.num_outputs} outputs. Choose one with output=, by index or name.")
+    own, index = describe(model.subset_output([output]), found.bounds), output_index(model, output)
+
+    def predict(*args: Any, **options: Any) -> Prediction:
+        prediction = own.predict(*args, **options)
+        return replace(prediction, mean=prediction.mean.flatten(), variance=prediction.variance.flatten())
+
+    boundaries = tuple(each.known for each in model.state.setting.of(index))
+    return own._replace(predict=predict, boundaries=boundaries)
+
+
+def output_index(model: KnownBoundaryGP, output: Column) -> int:
+    return column_index(output, "output", model.num_outputs, model.output_names, "outputs")
+
+
+class Outputs:
+    """Any model's outputs side by side: a `KnownBoundaryGP`, a single-output GP, or a `ModelListGP` of those."""
+
+    def __init__(self, model: Any, bounds: ArrayLike = None) -> None:
+        models = list(model.models) if isinstance(model, ModelListGP) else [model]
+        self.parts, self.count = [describe(each, bounds) for each in models], getattr(model, "num_outputs", 1)
+        self.names: Names = getattr(model, "output_names", None)
+
+    def predict(self, X: ArrayLike) -> tuple[Tensor, Tensor]:
+        """The `m x k` means and variances."""
+        each = [part.predict(part.points(X, "X")) for part in self.parts]
+        return torch.column_stack([own.mean for own in each]), torch.column_stack([own.variance for own in each])
+
+    def in_order(self, data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
+        """One number for each output, matched by name if both have names."""
+        ordered = in_column_order(data, name, self.names, partial=allow_nan)
+        ordered = list(ordered.values()) if isinstance(ordered, dict) else ordered
+        return as_values(as_tensor(ordered, name, allow_nan).squeeze(), name, self.count, allow_nan, "outputs")

@@ -3,6 +3,7 @@
 matplotlib comes with the `plot` extra.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,15 +11,28 @@ import numpy as np
 import torch
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from scipy.stats import binned_statistic_2d
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description, describe
+from gpytorch_kb.adapters import Description, describe, describe_one, output_index
+from gpytorch_kb.analysis import HistoryMatch, SobolIndices
 from gpytorch_kb.boundaries import BoundarySamples
+from gpytorch_kb.design.space import sobol_points
 from gpytorch_kb.diagnostics import Report
-from gpytorch_kb.inputs import ArrayLike, Column, as_columns, as_points, as_values, as_wrt, column_index, column_label
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Column,
+    as_columns,
+    as_outputs,
+    as_points,
+    as_values,
+    as_wrt,
+    column_index,
+    column_label,
+)
 from gpytorch_kb.model import KnownBoundaryGP
 
-__all__ = ["plot_band", "plot_design", "plot_slice", "plot_validation"]
+__all__ = ["plot_band", "plot_curve", "plot_design", "plot_indices", "plot_match", "plot_slice", "plot_validation"]
 
 Truth = Callable[[Tensor], ArrayLike]
 _BOUNDARY = {"color": "crimson", "linewidth": 3, "clip_on": False, "zorder": 3}
@@ -85,6 +99,14 @@ def _draw_runs(ax: Axes, X: Tensor, columns: list[int], color: str = "black") ->
     )
 
 
+def _true(truth: Truth, points: Tensor, model: Any, output: Column | None) -> Tensor:
+    values = truth(points.clone())
+    if output is not None and (np.ndim(values) == 2 and np.shape(values)[1] > 1 or isinstance(values, dict)):
+        values = as_outputs(values, "The truth", len(points), model.num_outputs, model.output_names)
+        values = values[:, output_index(model, output)]
+    return as_values(values, "The truth", len(points))
+
+
 def plot_slice(
     model: Any,
     columns: Sequence[Column] = (0, 1),
@@ -93,19 +115,21 @@ def plot_slice(
     axes: Sequence[Axes] | None = None,
     bounds: ArrayLike = None,
     resolution: int = 60,
+    output: Column | None = None,
 ) -> list[Axes]:
     """The mean, the standard deviation and, given the truth, the standardised error on a 2-D slice.
 
     Boundaries that meet the slice are red, and every run is drawn where it projects onto it.
 
     Args:
-        model: Any single-output GP.
+        model: A `KnownBoundaryGP`, or another single-output GP.
         columns: The two columns that vary, by index or name.
         at: The other columns' values, as a dict or a whole point. Default: the middle of the bounds.
         truth: The simulator, from `m x d` tensors to `m` values.
         axes: Two axes, or three with `truth`.
         bounds: The `2 x d` box. Default: the model's.
         resolution: The grid points along each side.
+        output: Which to draw, for a model with several. `truth` may give it or them all.
 
     Example:
         >>> from gpytorch_kb.test_functions import Toy2D
@@ -114,7 +138,7 @@ def plot_slice(
         >>> plot_slice(model, truth=problem)[-1].get_title()
         'Standardised error'
     """
-    found = describe(model, bounds)
+    found = describe_one(model, output, bounds)
     varied, through = _indices(columns, 2, found), _anchor(at, found)
     sides = [_across(found, column, resolution) for column in varied]
     points = through.repeat(resolution**2, 1)
@@ -125,7 +149,7 @@ def plot_slice(
         ("Standard deviation", prediction.stddev, {"levels": 16, "cmap": "Blues"}),
     ]
     if truth is not None:
-        observed = as_values(truth(points.clone()), "The truth", len(points)).to(points)
+        observed = _true(truth, points, model, output).to(points)
         report = Report(observed, prediction.mean, prediction.variance, 0 * observed, prediction.degrees_of_freedom)
         scale = {"levels": np.arange(-3.25, 3.5, 0.5), "cmap": "PuOr", "extend": "both"}
         fields.append(("Standardised error", report.standardized_errors, scale))
@@ -147,6 +171,7 @@ def plot_band(
     truth: Truth | None = None,
     ax: Axes | None = None,
     bounds: ArrayLike = None,
+    output: Column | None = None,
 ) -> Axes:
     """The mean and 95% interval of the value, or of the derivative `wrt`, along one column.
 
@@ -157,7 +182,7 @@ def plot_band(
         >>> plot_band(KnownBoundaryGP(X, X.sin()).fit(), wrt=(0,), truth=torch.cos).get_ylabel()
         'df / dx0'
     """
-    found = describe(model, bounds)
+    found = describe_one(model, output, bounds)
     (varied,), through, wrt = _indices(column, 1, found), _anchor(at, found), as_wrt(wrt, found.X.shape[1], found.names)
     ours = isinstance(model, KnownBoundaryGP)
     if wrt and not ours:
@@ -165,15 +190,13 @@ def plot_band(
     line = _across(found, varied, 400)
     points = through.repeat(len(line), 1)
     points[:, varied] = line
-    prediction = model.predict(points, wrt) if ours else found.predict(points)
+    prediction = found.predict(points, wrt) if ours else found.predict(points)
     (ax,), (lower, upper) = _panels(ax, 1), prediction.interval(0.95)
     ax.fill_between(line, lower.cpu(), upper.cpu(), alpha=0.25, linewidth=0, label="95% interval")
     ax.plot(line, prediction.mean.cpu(), label="Mean")
     if truth is not None:
-        ax.plot(
-            line, as_values(truth(points.clone()), "The truth", len(points)).cpu(), "k--", linewidth=1, label="Truth"
-        )
-    if ours and wrt in (seen := model.state.data.observations).wrts:
+        ax.plot(line, _true(truth, points, model, output).cpu(), "k--", linewidth=1, label="Truth")
+    if ours and not found.several and wrt in (seen := found.source.data.observations).wrts:
         others = [c for c in range(len(through)) if c != varied]
         seen = seen[(seen.kind == seen.wrts.index(wrt)) & (seen.points[:, others] == through[others]).all(1)]
         ax.scatter(seen.points[:, varied].cpu(), seen.values.cpu(), s=22, c="black", zorder=4)
@@ -208,6 +231,7 @@ def plot_validation(report: Report, axes: Sequence[Axes] | None = None) -> list[
         >>> len(plot_validation(leave_one_out(KnownBoundaryGP(X, X.sin()).fit())))
         3
     """
+    report = getattr(report, "pooled", report)
     agreement, errors, joint = panels = _panels(axes, 3)
     observed, mean, z = report.observed.cpu(), report.mean.cpu(), report.standardized_errors.cpu()
     agreement.errorbar(observed, mean, 2 * (report.variance + report.noise).sqrt().cpu(), fmt=".", elinewidth=0.6)
@@ -225,3 +249,103 @@ def plot_validation(report: Report, axes: Sequence[Axes] | None = None) -> list[
     for ax in (errors,) if report.pivoted_errors is None else (errors, joint):
         ax.axhspan(-2, 2, color="grey", alpha=0.15, linewidth=0)
     return panels
+
+
+def plot_curve(
+    model: Any, X: ArrayLike, along: ArrayLike = None, truth: Truth | None = None, ax: Axes | None = None
+) -> Axes:
+    """All `k` outputs as a curve with its 95% band, at each of a few inputs. `along` gives their `k` places.
+
+    Example:
+        >>> X = torch.linspace(1, 2, 6, dtype=torch.float64)[:, None]
+        >>> len(plot_curve(KnownBoundaryGP(X, (X * torch.linspace(0, 3, 20)).sin()).fit(), [[1.1], [1.9]]).lines)
+        2
+    """
+    (ax,), prediction = _panels(ax, 1), model.predict(X := describe(model).points(X, "X"))
+    places = (
+        torch.arange(model.num_outputs)
+        if along is None
+        else as_values(along, "along", model.num_outputs, unit="outputs")
+    )
+    for mean, lower, upper in zip(
+        *(part.view(len(X), -1).cpu() for part in (prediction.mean, *prediction.interval())), strict=True
+    ):
+        ax.fill_between(places, lower, upper, color=ax.plot(places, mean)[0].get_color(), alpha=0.25, linewidth=0)
+    if truth is not None:
+        ax.plot(
+            places,
+            as_outputs(truth(X), "The truth", len(X), model.num_outputs, model.output_names).T.cpu(),
+            "k--",
+            linewidth=1,
+        )
+    return ax
+
+
+def plot_match(match: HistoryMatch, columns: Sequence[Column] | None = None, bins: int = 16) -> np.ndarray:
+    """A grid of axes over pairs of inputs, by default the first six.
+
+    Below the diagonal is the least implausibility over the other inputs, as far as a sample finds it. Above it is the
+    optical depth: the share of the other inputs that is left. On it is each input's distribution.
+
+    Example:
+        >>> X = torch.rand(15, 2, dtype=torch.float64)
+        >>> plot_match(HistoryMatch(1.0, 0.01).add_wave(KnownBoundaryGP(X, X.sum(1)).fit())).shape
+        (2, 2)
+    """
+    left, dim, names = match.sample(4096), match.bounds.shape[1], match.input_names
+    shown = [column_index(c, "The plot", dim, names) for c in as_columns(columns or range(min(dim, 6)), "The plot")]
+    points = torch.cat([sobol_points(match.bounds, 16_384, seed=0), left])
+    values, (points, left, limits) = (
+        match.implausibility(points).cpu(),
+        (p.T.cpu().numpy() for p in (points, left, match.bounds)),
+    )
+    size, scale = 1.5 + 1.7 * len(shown), bins**2 * (match.volume() / left.shape[1] if left.size else 0)
+    figure, axes = pyplot.subplots(
+        len(shown), len(shown), figsize=(size + 1.5, size), layout="constrained", squeeze=False
+    )
+    images: dict[str, Any] = {}
+    for (i, y), (j, x) in itertools.product(enumerate(shown), repeat=2):
+        ax, grid = axes[i, j], {"bins": bins, "range": limits[[x, y]]}
+        style = {"origin": "lower", "extent": grid["range"].flatten(), "aspect": "auto"}
+        if i == j:
+            ax.hist(left[x], bins, range=limits[x], color="grey")
+            ax.set(xlim=limits[x], yticks=[])
+        elif i > j:
+            least = binned_statistic_2d(points[x], points[y], values, "min", **grid).statistic
+            images["Least implausibility"] = ax.imshow(least.T, cmap="RdYlGn_r", vmin=0, vmax=2 * match.cutoff, **style)
+        else:
+            depth = np.ma.masked_equal(np.histogram2d(left[x], left[y], **grid)[0], 0) * scale
+            top = min(1.0, max(12 * scale * left.shape[1] / bins**2, 1e-300))
+            images["Optical depth"] = ax.imshow(depth.T, cmap="viridis", vmin=0, vmax=top, **style)
+        ax.set_xlabel(column_label(x, names), parse_math=False)
+        ax.set_ylabel(column_label(y, names), parse_math=False)
+        ax.label_outer()
+    for (label, image), side in zip(images.items(), np.array_split(axes, 2), strict=False):
+        figure.colorbar(image, ax=side, label=label, extend="max")
+    return axes
+
+
+def plot_indices(indices: SobolIndices, output: Column = 0, ax: Axes | None = None) -> Axes:
+    """Bars for each input's first-order and total index, with their 95% intervals.
+
+    Example:
+        >>> from gpytorch_kb.analysis import sobol_indices
+        >>> X = torch.rand(15, 2, dtype=torch.float64)
+        >>> len(plot_indices(sobol_indices(KnownBoundaryGP(X, X.sum(1)).fit(), n=64)).patches)
+        4
+    """
+    (ax,), dim = _panels(ax, 1), indices.first.mean.shape[-1]
+    row = column_index(output, "output", indices.first.mean.numel() // dim, indices.output_names, "outputs")
+    for shift, label, own in ((-0.2, "First order", indices.first), (0.2, "Total", indices.total)):
+        mean, lower, upper = (part.view(-1, dim)[row].cpu() for part in (own.mean, *own.interval()))
+        ax.bar(
+            np.arange(dim) + shift,
+            mean.numpy(),
+            0.4,
+            yerr=torch.stack([mean - lower, upper - mean]).relu(),
+            label=label,
+        )
+    ax.set_xticks(range(dim), [column_label(c, indices.input_names) for c in range(dim)], parse_math=False)
+    ax.set_ylabel("Share of the variance")
+    ax.legend(fontsize="small")
+    return ax

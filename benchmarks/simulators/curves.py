@@ -103,12 +103,18 @@ def _known(simulate, ranges, column, function):
 
 CURVES = {
     "Epidemic curve": _known(
-        epidemic, [(0, 0.6), (0.05, 0.25), (0.005, 0.05), (0, 0.05)], 0, lambda X: X[:, 2:3] * np.exp(-30 * TIMES * X[:, 1:2])
+        epidemic,
+        [(0, 0.6), (0.05, 0.25), (0.005, 0.05), (0, 0.05)],
+        0,
+        lambda X: X[:, 2:3] * np.exp(-30 * TIMES * X[:, 1:2]),
     ),
     "Drug level curve": _known(drug_level, [(2, 10), (0.6, 3), (0.05, 0.4), (0, 1.5), (0.5, 5)], 3, linear_drug_level),
     "Spring's motion": _known(spring, [(0, 1), (0.1, 0.8), (1, 3), (0.3, 1.2)], 0, linear_spring),
     "Prey curve": _known(
-        prey, [(0, 1), (0.2, 0.8), (0.1, 0.5), (0.3, 1), (0.5, 2)], 0, lambda X: X[:, 4:] * np.exp(4 * TIMES * X[:, 1:2])
+        prey,
+        [(0, 1), (0.2, 0.8), (0.1, 0.5), (0.3, 1), (0.5, 2)],
+        0,
+        lambda X: X[:, 4:] * np.exp(4 * TIMES * X[:, 1:2]),
     ),
     "Invasion field": _known(invasion, [(0, 6), (0.01, 0.2), (0.02, 0.3), (0, 0.9)], 0, diffusion_only),
     "Resonance curve": _known(resonance, [(0, 0.2), (0.7, 1.2), (0.05, 0.2), (0.1, 0.3)], 0, resonance),

@@ -75,8 +75,8 @@ class Table:
             gradients = gradients[None] if gradients.ndim == 2 and len(X) == 1 else gradients
             if gradients.shape != (*Y.shape, X.shape[1]):
                 raise ValueError(
-                    f"{labels[3]} has shape {tuple(gradients.shape)}, but needs {(*Y.shape, X.shape[1])}: runs, outputs "
-                    "and inputs. Put NaN where a partial was not observed."
+                    f"{labels[3]} has shape {tuple(gradients.shape)}, but needs {(*Y.shape, X.shape[1])}: runs, "
+                    "outputs and inputs. Put NaN where a partial was not observed."
                 )
         return cls(X, Y, _variances(variance, labels[2], len(X), count, output_names).to(X.device), gradients)
 

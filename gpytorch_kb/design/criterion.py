@@ -16,6 +16,7 @@ from gpytorch_kb.processes.process import Process
 
 def after_runs(description: Description, process: Process, X: Tensor, gradients: bool) -> Posterior:
     """The process once runs at the `... x q x d` points are in, whatever they return."""
+    X = X[..., None, :, :] if description.several and X.ndim > 2 else X
     rows = with_gradients(X) if gradients else [Segment(X)]
     return condition(process, rows, None, description.source.row_noise(rows))
 
@@ -35,12 +36,13 @@ class IntegratedVariance:
         self.description, self.process, self.gradients = description, as_posterior(process), gradients
         with torch.no_grad():
             self.region = self.process.at([Segment(mc_points)], mean=False)
-            self.now = self.region.variance.mean()
+            self.now = self.region.variance.mean(-1)
 
     def __call__(self, X: Tensor) -> Tensor:
         """The `...` shares of the mean variance that are left after runs at the `... x q x d` points."""
         after = after_runs(self.description, self.process, X, self.gradients)
-        return after.updated(self.region).variance.mean(-1) / self.now
+        shares = after.updated(self.region).variance.mean(-1) / self.now
+        return shares.mean(-1) if self.description.several else shares
 
 
 @outside_inference_mode
@@ -57,7 +59,7 @@ def integrated_variance(
         mc_points: `M x d` points that stand for the region. Default: 4,096 Sobol points in the bounds.
 
     Returns:
-        One variance, in the output's units squared.
+        One variance for each output, in its units squared.
 
     Example:
         >>> from gpytorch_kb import KnownBoundaryGP
@@ -70,4 +72,5 @@ def integrated_variance(
     process, points = description.source.process(), integration_points(description, mc_points, 4096, seed=2**20)
     if X_new is not None and len(X_new := description.points(X_new, "X_new")):
         process = after_runs(description, process, X_new, gradients)
-    return torch.cat([process.at([Segment(x)], mean=False).variance for x in points.split(2048)]).mean()
+    block = min(2048, getattr(description.source, "block", 2048))
+    return torch.cat([process.at([Segment(x)], mean=False).variance for x in points.split(block)], -1).mean(-1)

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import qmc
 from torch import Tensor
 
-from gpytorch_kb.adapters import describe
+from gpytorch_kb.adapters import describe, describe_some
 from gpytorch_kb.design.space import from_unit, sobol_points
 from gpytorch_kb.inputs import ArrayLike, as_bounds, as_count
 from gpytorch_kb.kernels.rows import Segment
@@ -54,14 +54,15 @@ def warp_design(model: Any, X: ArrayLike) -> Tensor:
     In each column that a boundary fixes, the density becomes the prior variance given the
     boundaries, averaged over the other columns. Other columns do not move.
     """
-    description = describe(model)
+    description = describe_some(model)
     bounds, X, prior = description.bounds, description.points(X, "X"), description.source.process()
     grid, others = np.linspace(0, 1, 1025), sobol_points(bounds, 32, seed=0)
     unit = ((X - bounds[0]) / (bounds[1] - bounds[0])).cpu().numpy()
     for column in {column for boundary in description.boundaries for column in boundary.fixed}:
         points = others.repeat(len(grid), 1, 1)
         points[..., column] = from_unit(torch.from_numpy(grid), bounds[:, column])[:, None]
-        density = prior.at([Segment(points)], mean=False).prior_variance.mean(1).cpu().numpy()
+        variance = prior.at([Segment(points.flatten(0, 1))], mean=False).prior_variance.view(-1, len(grid), 32).mean(2)
+        density = (variance / variance.sum(1, keepdim=True)).sum(0).cpu().numpy()
         cumulative = cumulative_trapezoid(density, grid, initial=0)
         moved = np.interp(unit[:, column] * cumulative[-1], cumulative, grid)
         X[:, column] = from_unit(torch.from_numpy(moved), bounds[:, column])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpytorch_kb.adapters import describe
+from gpytorch_kb.adapters import describe_some
 from gpytorch_kb.data.runs import MAX_ROWS
 from gpytorch_kb.design.criterion import IntegratedVariance, after_runs, integration_points
 from gpytorch_kb.design.space import refine, sobol_points
@@ -26,15 +26,16 @@ def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Te
     moments = process.at([Segment(candidates)], mean=False)
     with_region, with_candidates = process.covariance(moments, criterion.region), process.covariance(moments, moments)
     noise = criterion.description.source.row_noise(moments.rows) + 10 * process.nugget * moments.prior_variance
+    with_region, with_candidates = (part.reshape(-1, *part.shape[-2:]) for part in (with_region, with_candidates))
     chosen: list[int] = []
     for _ in range(count):
-        variance = with_candidates.diagonal().clamp_min(0) + noise
-        gains = torch.linalg.vector_norm(with_region, dim=1) / variance.sqrt()
+        variance = with_candidates.diagonal(dim1=1, dim2=2).clamp_min(0) + noise
+        gains = (torch.linalg.vector_norm(with_region, dim=-1).square() / variance / criterion.now[..., None]).sum(0)
         gains[chosen] = -1
         chosen.append(best := int(gains.argmax()))
-        weights = with_candidates[best] / variance[best]
-        with_region.addr_(weights, with_region[best].clone(), alpha=-1)
-        with_candidates.addr_(weights, with_candidates[best].clone(), alpha=-1)
+        weights = (with_candidates[:, best] / variance[:, best, None])[..., None]
+        with_region.addcmul_(weights, with_region[:, best, None].clone(), value=-1)
+        with_candidates.addcmul_(weights, with_candidates[:, best, None].clone(), value=-1)
     return candidates[chosen]
 
 
@@ -60,7 +61,7 @@ def v_optimal(
         >>> v_optimal(model, 4).shape
         torch.Size([4, 2])
     """
-    description, n, seed = describe(model), as_count(n, "n", least=0), as_count(seed, "seed", least=0)
+    description, n, seed = describe_some(model), as_count(n, "n", least=0), as_count(seed, "seed", least=0)
     bounds, dim = description.bounds, description.bounds.shape[1]
     if (rows := n * (1 + dim * gradients)) > MAX_ROWS:
         raise ValueError(f"These runs would give {rows:,} rows, past the limit of {MAX_ROWS:,}. Plan fewer.")

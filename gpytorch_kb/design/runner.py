@@ -7,25 +7,47 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from gpytorch_kb.design.ledger import Entry, Ledger
-from gpytorch_kb.inputs import Names, as_points, as_tensor, as_values
+from gpytorch_kb.inputs import Names, as_outputs, as_points, as_tensor, as_values, in_column_order
 
 
-def _read(result: Any, dim: int, names: Names) -> Entry:
-    value, slopes = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-    if value is None or (value := as_tensor(value, "Its value")).numel() != 1:
-        raise ValueError(f"It returned {result!r}, but must return one value, or a value and a gradient.")
-    outcome: Entry = {"value": value.item(), "gradient": [math.nan] * dim}
+class Shape(NamedTuple):
+    """What the model calls its inputs and outputs. `count` is 0 for a model of one output."""
+
+    names: Names
+    count: int
+    output_names: Names
+
+
+def _read(result: Any, dim: int, shape: Shape) -> Entry:
+    (names, count, output_names), is_pair = shape, isinstance(result, tuple | list) and len(result) == 2
+    is_pair = is_pair and not (count == 2 and all(np.prod(np.shape(part)) == 1 for part in result))
+    value, slopes = result if is_pair else (result, None)
+    if value is not None:
+        value = as_tensor(in_column_order(value, "Its value", output_names, partial=True), "Its value", bool(count))
+    if value is None or value.numel() != (count or 1) or value.isnan().all():
+        wanted = f"{count} values" if count else "one value (for k, start from a train_Y of shape (0, k))"
+        raise ValueError(f"It returned {result!r}, but must return {wanted}, or that and a gradient.")
+    outcome: Entry = {
+        "value": value.flatten().tolist() if count else value.item(),
+        "gradient": None if count else [math.nan] * dim,
+    }
     if slopes is not None:
         try:
-            gradient = as_points(slopes, "Its gradient", dim, names, allow_nan=True)
-            outcome["gradient"] = as_values(gradient.flatten(), "Its gradient", dim, True, "inputs").tolist()
+            if count:
+                outcome["gradient"] = as_outputs(
+                    as_tensor(slopes, "Its gradient", True).squeeze(), "Its gradient", count, dim, None
+                ).tolist()
+            else:
+                gradient = as_points(slopes, "Its gradient", dim, names, allow_nan=True)
+                outcome["gradient"] = as_values(gradient.flatten(), "Its gradient", dim, True, "inputs").tolist()
         except Exception as error:
             outcome["unusable gradient"] = str(error)
     return outcome
@@ -40,10 +62,10 @@ def _blame(error: BaseException) -> Entry:
     return {"failure": f"{type(error).__name__}: {error}"}
 
 
-def _attempt(simulator: Callable[[Tensor], Any], x: list[float], names: Names, batch: str) -> Entry:
+def _attempt(simulator: Callable[[Tensor], Any], x: list[float], shape: Shape, batch: str) -> Entry:
     """Plain numbers go both ways, since a tensor dies with its process. `batch` keeps Dask from reusing a failure."""
     try:
-        return _read(simulator(torch.tensor([x], dtype=torch.float64)), len(x), names)
+        return _read(simulator(torch.tensor([x], dtype=torch.float64)), len(x), shape)
     except BaseException as error:
         return _blame(error)
 
@@ -58,7 +80,7 @@ def _submit_here(function: Callable[..., Entry], *arguments: Any) -> Future:
 class Runner:
     simulator: Callable[[Tensor], Any]
     executor: Executor | None
-    names: Names
+    shape: Shape
     check: Callable[[Entry], None]
     """Raises if the model cannot take a finished run."""
     ledger: Ledger
@@ -102,7 +124,7 @@ class Runner:
         try:
             for entry in entries:
                 entry["batch"] = batch if self.executor else uuid.uuid4().hex
-                self._under_way[submit(_attempt, self.simulator, entry["x"], self.names, batch)] = entry
+                self._under_way[submit(_attempt, self.simulator, entry["x"], self.shape, batch)] = entry
                 if self.executor is None:
                     self._collect()
             self._collect()

@@ -14,7 +14,7 @@ from gpytorch_kb.data.observations import observe
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.design.ledger import Entry, Ledger
 from gpytorch_kb.design.optimal import v_optimal
-from gpytorch_kb.design.runner import Runner
+from gpytorch_kb.design.runner import Runner, Shape
 from gpytorch_kb.inputs import ArrayLike, as_count, as_points
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.optimize import outside_inference_mode
@@ -24,31 +24,38 @@ class _Start:
     """The starting model. Nothing else in the loop knows a model's internals."""
 
     def __init__(self, model: KnownBoundaryGP) -> None:
-        self.state, self.data, runs = model.state, model.state.data, model.state.data.runs
-        self.probes = self.data.samples.probes
-        slopes = torch.cat([runs.gradients.flatten(), *(extra.values for extra in runs.derivatives)])
-        self.numbers = {"X": runs.X, "Y": runs.Y.nan_to_num(0.0), "slopes": slopes, "bounds": model.bounds}
+        self.state, self.data, self.probes = model.state, model.state.data, model.state.data.samples.probes
+        runs = self.state.table if self.state.output_shape else self.data.runs
+        slopes = [self.probes.new_empty(0) if runs.gradients is None else runs.gradients.flatten()]
+        slopes += [extra.values for extra in self.data.runs.derivatives]
+        self.numbers = {"X": runs.X, "Y": runs.Y.nan_to_num(0.0), "slopes": torch.cat(slopes), "bounds": model.bounds}
         self.last_fresh: tuple[list[Entry], KnownBoundaryGP] | None = None
 
-    def _runs(self, entries: list[Entry]) -> Runs:
-        X, Y, gradients = (self.probes.new_tensor([e[key] for e in entries]) for key in ("x", "value", "gradient"))
-        return Runs(X, Y, torch.full_like(Y, self.data.new_variance), gradients)
+    def _runs(self, entries: list[Entry]) -> Any:
+        X, Y = (self.probes.new_tensor([entry[key] for entry in entries]) for key in ("x", "value"))
+        blank = torch.full((*Y.shape[1:], X.shape[1]), torch.nan)
+        slopes = [blank.to(X) if e["gradient"] is None else X.new_tensor(e["gradient"]) for e in entries]
+        if not self.state.output_shape:
+            return Runs(X, Y, torch.full_like(Y, self.data.new_variance), torch.stack(slopes))
+        return self.state.checked(X, Y, None, torch.stack(slopes) if any(e["gradient"] for e in entries) else None)
 
     def check(self, entry: Entry) -> None:
         """A run may lie on a boundary and disagree with it."""
-        observe(self._runs([entry]), self.data.boundaries, self.data.scales)
+        runs = self._runs([entry])
+        if not self.state.output_shape:
+            observe(runs, self.data.boundaries, self.data.scales)
+        elif any(all(entry["x"][c] == at for c, at in boundary.fixed.items()) for boundary in self.state.boundaries):
+            self.state.replanned(runs, self.state)
 
     @outside_inference_mode
     def refit(self, finished: list[Entry], warm_from: KnownBoundaryGP | None = None) -> KnownBoundaryGP:
         """The model with these runs too."""
-        runs = self.data.runs.plus(self._runs(finished)) if finished else self.data.runs
-        fitted = warm_from.state if warm_from else self.state
-        data = self.data.rescaled(runs, keep_bounds=True)
-        return KnownBoundaryGP.from_state(fitted.copy(data=data)).fit(warm=warm_from is not None)
+        state = self.state.replanned(self._runs(finished) if finished else None, warm_from and warm_from.state)
+        return KnownBoundaryGP.from_state(state).fit(warm=warm_from is not None)
 
     def quick_refit(self, finished: list[Entry]) -> KnownBoundaryGP:
         """Fit afresh at 8, 10, 12, 14, 16, 20 ... runs, and warm from there, so a resumed loop gets the same model."""
-        total = len(self.data.runs.X) + len(finished)
+        total = len(self.state.X) + len(finished)
         earlier = finished[: max(0, len(finished) - total % 2 ** max(0, total.bit_length() - 3))]
         if self.last_fresh is None or self.last_fresh[0] != earlier:
             self.last_fresh = earlier, self.refit(earlier)
@@ -74,7 +81,8 @@ def sequential_design(
 
     Args:
         model: The starting point, with or without runs. It is not changed.
-        simulator: Maps one run, a `1 x d` tensor, to its value or to `(value, gradient)`.
+        simulator: Maps one run, a `1 x d` tensor, to its value or to `(value, gradient)`. For `k` outputs those
+            have `k` and `k x d` entries, and a NaN among the values is missing data.
         n: The number of further runs.
         batch_size: The runs proposed at a time.
         executor: Any `concurrent.futures` executor, such as a process pool or Dask's `client.get_executor()`.
@@ -97,13 +105,13 @@ def sequential_design(
     n, batch_size = as_count(n, "n", least=0), as_count(batch_size, "batch_size")
     if mc_points is not None:
         mc_points = as_points(mc_points, "mc_points", model.bounds.shape[1], model.input_names)
-    start = _Start(model)
+    start, shape = _Start(model), Shape(model.input_names, sum(model.state.output_shape), model.output_names)
     ledger = Ledger(start.numbers, model.input_names, model.boundaries, start.probes)
     with (
         ledger.kept_in(checkpoint),
         tqdm(total=n, initial=len(ledger.having("value", "failure")), unit="run") as progress,
     ):
-        runner = Runner(simulator, executor, model.input_names, start.check, ledger, progress)
+        runner = Runner(simulator, executor, shape, start.check, ledger, progress)
         try:
             runner.run(ledger.entries[len(ledger.having("value", "failure")) : n])
             while (proposed := len(ledger.entries)) < n:

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import torch
-from botorch.models import ModelListGP
 from torch import Tensor
 
-from gpytorch_kb.adapters import describe
-from gpytorch_kb.inputs import ArrayLike, as_values, as_variances, require_same_index
+from gpytorch_kb.adapters import Outputs
+from gpytorch_kb.inputs import ArrayLike, as_variances, require_same_index
 
 
 def implausibility(
@@ -20,10 +18,11 @@ def implausibility(
 ) -> Tensor:
     """How many standard deviations the emulator's mean at each input is from what was observed.
 
-    Inputs above 3 are usually ruled out. Pass the rest to `v_optimal` as `mc_points`.
+    Inputs above 3 are usually ruled out. Pass the rest to `v_optimal` as `mc_points`. For waves, use
+    `analysis.HistoryMatch`.
 
     Args:
-        model: A single-output GP, or a `ModelListGP` of `k`.
+        model: A GP of `k` outputs, or a `ModelListGP`.
         X: The `m x d` inputs.
         observed: The `k` measurements.
         observation_variance: Their variances, one number or `k`.
@@ -36,15 +35,14 @@ def implausibility(
         >>> implausibility(model, [[0.0], [1.0]], observed=1.0, observation_variance=0.25).round()
         tensor([0., 4.], dtype=torch.float64)
     """
-    models = list(model.models) if isinstance(model, ModelListGP) else [model]
-    require_same_index(observed, observation_variance, "observation_variance")
-    require_same_index(observed, discrepancy_variance, "discrepancy_variance")
-    targets = as_values(observed, "observed", len(models), unit="outputs")
-    variances = as_variances(observation_variance, "observation_variance", len(models), unit="outputs")
-    variances = variances + as_variances(discrepancy_variance, "discrepancy_variance", len(models), unit="outputs")
-    distances = []
-    for member, target, variance in zip(models, targets.tolist(), variances.tolist(), strict=True):
-        prediction = (found := describe(member)).predict(found.points(X, "X"))
-        round_off = (1e-12 * target) ** 2 + 1e-300
-        distances.append((prediction.mean - target).abs() / (prediction.variance + variance + round_off).sqrt())
-    return torch.stack(distances, -1) if by_output else torch.stack(distances).amax(0)
+    outputs = Outputs(model)
+    (mean, variance), targets = outputs.predict(X), outputs.in_order(observed, "observed")
+    for name, own in {
+        "observation_variance": observation_variance,
+        "discrepancy_variance": discrepancy_variance,
+    }.items():
+        require_same_index(None if outputs.names else observed, own, name)
+        own = outputs.in_order(own, name) if hasattr(own, "keys") else own
+        variance = variance + as_variances(own, name, outputs.count, "outputs").to(mean)
+    distances = (mean - targets.to(mean)).abs() / (variance + (1e-12 * targets.to(mean)) ** 2 + 1e-300).sqrt()
+    return distances if by_output else distances.amax(-1)

@@ -1,15 +1,19 @@
 """The measures of a validation, and their verdict."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from scipy import stats
 from torch import Tensor
 
+from gpytorch_kb.inputs import Column, Names, column_index, column_label
 from gpytorch_kb.processes.prediction import Prediction
 
+SHOWN = 10
 RESOLUTION = 1e-8
 """Errors below this share of the outputs' size are round-off."""
 
@@ -134,3 +138,59 @@ class Report:
             if self.mahalanobis > high:
                 rows[""] = "Jointly, the errors are rougher than the kernel expects. The verdict is on each alone."
         return "\n".join([*(f"{name:<25}{value}" for name, value in rows.items()), self.verdict])
+
+
+@dataclass(frozen=True, repr=False)
+class Reports:
+    """The validation of `k` outputs. Index it, by place or name, for one output's `Report`, or print it for a table.
+
+    The tensors are `m x k`, with NaN for an output that is missing. Measures such as `rmse` and `coverage` are over
+    all the outputs.
+    """
+
+    observed: Tensor
+    mean: Tensor
+    variance: Tensor
+    noise: Tensor
+    degrees_of_freedom: float
+    names: Names
+
+    def _report(self, chosen: Any) -> Report:
+        seen, (observed, mean, variance, noise) = ~self.observed[chosen].isnan(), list(vars(self).values())[:4]
+        return Report(*(part[chosen][seen] for part in (observed, mean, variance, noise)), self.degrees_of_freedom)  # type: ignore[call-arg]
+
+    def __len__(self) -> int:
+        return self.observed.shape[1]
+
+    def __iter__(self) -> Iterator[Report]:
+        return (self[output] for output in range(len(self)))
+
+    def __getitem__(self, output: Column) -> Report:
+        return self._report((slice(None), column_index(output, "The index", len(self), self.names, "outputs")))
+
+    @cached_property
+    def pooled(self) -> Report:
+        return self._report(...)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.pooled, name)
+
+    @property
+    def errors(self) -> Tensor:
+        return self.mean - self.observed
+
+    @property
+    def standardized_errors(self) -> Tensor:
+        return self.errors.masked_scatter(~self.observed.isnan(), self.pooled.standardized_errors)
+
+    def __repr__(self) -> str:
+        spreads = (self.observed - self.observed.nanmean(0)).square().nanmean(0).sqrt()
+        shown = (self.errors.square().nanmean(0).sqrt() / spreads).nan_to_num(0, 0).argsort(descending=True)[:SHOWN]
+        lines = [f"{'output':<14}{'RMSE':>10}{'spread':>10}{'coverage':>10}  verdict"]
+        each = {column_label(k, self.names, "y"): (self[k], spreads[k]) for k in shown.sort().values.tolist()}
+        for label, (report, spread) in (*each.items(), ("all", (self.pooled, spreads.square().nanmean().sqrt()))):
+            verdict = report.verdict.partition(":")[0].rstrip(".")
+            lines.append(f"{label:<14}{report.rmse:>10.3g}{spread:>10.3g}{report.coverage:>10.0%}  {verdict}")
+        return "\n".join([f"The {SHOWN} least accurate of {len(self):,} outputs:"] * (len(self) > SHOWN) + lines)

@@ -1,5 +1,6 @@
 """Validation on held-out runs, and by leaving one run out."""
 
+import math
 from typing import Any, cast
 
 import numpy as np
@@ -10,13 +11,14 @@ from torch import Tensor
 from gpytorch_kb.adapters import describe
 from gpytorch_kb.data.observations import Observations
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.diagnostics.report import Report
+from gpytorch_kb.diagnostics.report import Report, Reports
 from gpytorch_kb.inputs import ArrayLike, as_values, as_variances, require_same_index
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.model import KnownBoundaryGP
-from gpytorch_kb.state.current import Member
+from gpytorch_kb.state.current import ModelState
 
 MOST_JOINT_POINTS = 2000
+_TOO_FEW = "Leaving one out needs two values in train_Y off the boundaries, and more rows than trend coefficients."
 
 
 def _pivoted_errors(errors: Tensor, covariance: Tensor, round_off: float) -> Tensor:
@@ -28,13 +30,13 @@ def _pivoted_errors(errors: Tensor, covariance: Tensor, round_off: float) -> Ten
 
 
 @torch.no_grad()
-def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None) -> Report:
-    """Compare a model's predictions with held-out runs.
+def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None) -> Any:
+    """Compare a model's predictions with held-out runs, in a `Report`, or `Reports` for several outputs.
 
     Args:
         model: A `KnownBoundaryGP`, or another single-output GP.
         X: The `m x d` inputs. The joint measures use the first 2,000.
-        y: The `m` outputs.
+        y: The `m` outputs, or `m x k`.
         variance: Their noise variances. Default: the model's own noise.
 
     Example:
@@ -49,6 +51,10 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
     X = found.points(X, "X")
     if not len(X):
         raise ValueError("X is empty. Give at least one held-out run, or use leave_one_out.")
+    if found.several:
+        table = found.source.checked(X, y, found.source.new_noise()[None] if variance is None else variance, None)
+        own = found.predict(X)
+        return Reports(table.Y, own.mean, own.variance, table.variance, own.degrees_of_freedom, model.output_names)
     y = as_values(y, "y", len(X)).to(X)
     noise = as_variances(found.source.new_noise() if variance is None else variance, "variance", len(X)).to(X)
     marginal, first = found.predict(X), slice(MOST_JOINT_POINTS)
@@ -61,21 +67,48 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
     return Report(y, marginal.mean, marginal.variance, noise, marginal.degrees_of_freedom, pivoted)
 
 
-def _left_out(member: Member, data: TrainingData, rows: Observations, groups: Tensor) -> tuple[Tensor, Tensor]:
+def _of_member(member: Any, data: TrainingData, rows: Observations, groups: Tensor) -> tuple[Tensor, Tensor]:
     """One GP's mean and variance for each row of a value, given the other groups."""
     errors, variances = member.latent.left_out(groups)
-    values, noise = (
-        torch.cat([getattr(layer, name) for layer in member.latent.layers]) for name in ("values", "noise")
-    )
+    values, noise = (torch.cat([getattr(layer, n) for layer in member.latent.layers], -1) for n in ("values", "noise"))
     mean, variance = values - errors, (variances - noise).clamp_min(0)
+    variance = variance * member.factors[:, None] if hasattr(member, "factors") else variance
     if member.hyper.is_plain:
         return mean, variance
     value, slope = member.hyper.output(data).raw(Segment(rows.points), lambda wrt: mean)
     return value(()), variance * slope(()).square()
 
 
+def _of_runs(part: Any, X: Tensor, exact: Tensor) -> Tensor:
+    """For a `ModelState` or a `Batch`, the `2 x ... x n` means and variances. NaN if a run gives no row of its own."""
+    if isinstance(part, ModelState):
+        # Runs that were added since the fit have their rows in another order.
+        members = (part if len(X) == part.data.scales.run_count else part.copy()).members()
+        observations, weights = part.data.observations, X.new_tensor([member.hyper.weight for member in members])
+    else:
+        members, observations, weights = part.members, part.rows, part.weights.T
+    if not (latent := members[0].latent).layers or latent.size <= len(latent.trend.covariance):
+        raise ValueError(_TOO_FEW)
+    rows, numbers = observations[observations.layer.argsort(stable=True)], torch.arange(len(X), device=X.device)
+    place = np.unique(torch.cat([X, rows.points]).cpu().numpy() + 0.0, axis=0, return_inverse=True)[1]
+    of_run, of_row = torch.from_numpy(place).to(numbers).split([len(X), len(rows)])
+    # A derivative that was given apart from the runs goes with a run at its point, if there is one.
+    run_there = (len(X) + torch.arange(len(place)).to(numbers)).scatter(0, of_run, numbers)
+    groups = rows.run.where(rows.run >= 0, run_there[of_row])
+    each, spreads = map(torch.stack, zip(*(_of_member(m, part.data, rows, groups) for m in members), strict=True))
+    means = (weights[..., None] * each).sum(0)
+    variances = (weights[..., None] * (spreads + (each - means).square())).sum(0)
+    repeated = exact & (of_run[exact].bincount(minlength=len(place))[of_run] > 1)
+    own, found = (
+        (rows.kind == 0) & (rows.run >= 0) & ~repeated[rows.run],
+        X.new_full((2, *means.shape[:-1], len(X)), torch.nan),
+    )
+    found[..., rows.run[own]] = torch.stack([means, variances])[..., own]
+    return found
+
+
 @torch.no_grad()
-def leave_one_out(model: KnownBoundaryGP) -> Report:
+def leave_one_out(model: KnownBoundaryGP) -> Any:
     """Predict each run's value from the other runs, in closed form, with the hyperparameters unchanged.
 
     A run's value and every derivative at its point are dropped together. The hyperparameters have
@@ -90,40 +123,20 @@ def leave_one_out(model: KnownBoundaryGP) -> Report:
         raise TypeError(
             "leave_one_out takes a KnownBoundaryGP that is not a fantasy. For others, use BoTorch's loo_cv."
         )
-    state, runs, observations = model.state, model.state.data.runs, model.state.data.observations
-    state.trained_process()
-    # Runs that were added since the fit have their rows in another order.
-    members = (state if len(runs.X) == state.data.scales.run_count else state.copy()).members()
-    latent, valued = members[0].latent, ~runs.Y.isnan()
-    if valued.sum() < 2 or not latent.layers or latent.size <= len(latent.trend.covariance):
-        raise ValueError(
-            "Leaving one out needs two values in train_Y off the boundaries, and more rows than trend coefficients."
-        )
-    rows = observations[observations.layer.argsort(stable=True)]
-    place = np.unique(torch.cat([runs.X, rows.points]).cpu().numpy() + 0.0, axis=0, return_inverse=True)[1]
-    of_run, of_row = torch.from_numpy(place).to(rows.run).split([len(runs.X), len(rows)])
-    # A derivative that was given apart from the runs goes with a run at its point, if there is one.
-    run_there = (len(runs.X) + torch.arange(len(place)).to(of_run)).scatter(
-        0, of_run, torch.arange(len(of_run)).to(of_run)
-    )
-    groups, weights = (
-        rows.run.where(rows.run >= 0, run_there[of_row]),
-        runs.Y.new_tensor([m.hyper.weight for m in members]),
-    )
-    each, spreads = map(
-        torch.stack, zip(*(_left_out(member, state.data, rows, groups) for member in members), strict=True)
-    )
-    means = weights @ each
-    variances = weights @ (spreads + (each - means).square())
-
+    (state := model.state).trained_process()
+    runs = state.table if state.output_shape else state.data.runs
+    Y, variance = (part.reshape(len(runs.X), model.num_outputs) for part in (runs.Y, runs.variance))
+    if (valued := ~Y.isnan()).sum(0).min() < 2:
+        raise ValueError(_TOO_FEW)
+    found = Y.new_empty(2, *Y.shape)
+    for outputs, part in state.parts() if state.output_shape else [([0], state)]:
+        exact = valued[:, outputs[0]] & (variance[:, outputs[0]] == 0) & (not math.isnan(part.data.new_variance))
+        found[..., outputs] = _of_runs(part, runs.X, exact).view(2, -1, len(Y)).mT
     # A run that gives no row of its own, on a boundary or exactly repeated, is still known without it.
-    exact = valued & (runs.variance == 0)
-    repeated = exact & (of_run[exact].bincount(minlength=len(place))[of_run] > 1)
-    own = (rows.kind == 0) & (rows.run >= 0) & ~repeated[rows.run] & ~means.isnan()
-    mean, variance = torch.zeros_like(runs.Y), torch.zeros_like(runs.Y)
-    if (still_known := valued.index_fill(0, rows.run[own], False)).any():
-        known = model.predict(runs.X[still_known])
-        mean[still_known], variance[still_known] = known.mean, known.variance
-    mean[rows.run[own]], variance[rows.run[own]] = means[own], variances[own]
+    if (still_known := (found[0].isnan() & valued).any(1)).any():
+        known, own = model.predict(runs.X[still_known]), found[:, still_known]
+        found[:, still_known] = torch.stack([known.mean, known.variance]).view_as(own).where(own[0].isnan(), own)
     dof = max(state.degrees_of_freedom() - 1, 3)
-    return Report(runs.Y[valued], mean[valued], variance[valued], state.run_noise(), dof)
+    if state.output_shape:
+        return Reports(Y, found[0], found[1], state.run_noise(), dof, model.output_names)
+    return Report(Y[valued], found[0][valued], found[1][valued], state.run_noise(), dof)

@@ -83,7 +83,7 @@ class Pool:
         """By default, the columns whose runs are e^10 times likelier under a log-uniform design than a uniform one."""
         lower, upper, X, chosen = self._least, self.box[1], self.data.runs.sites, self.options.log_inputs
         if chosen is None:
-            odds = len(X) * ((upper - lower) / (upper / lower).log()).log() - X.maximum(lower).log().sum(0)
+            odds = (((upper - lower) / (upper / lower).log()).log() - X.log()).where(X != 0, 0.0).sum(0)
             return (lower > 0) & (odds > 10) & ("shape" in self.options.free)
         for column in (column for column in chosen if lower[column] <= 0):
             raise ValueError(

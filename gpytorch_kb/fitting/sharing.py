@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from scipy.cluster.vq import kmeans2
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.calibration import left_out_error
+from gpytorch_kb.fitting.calibration import LEAST_WEIGHT, left_out_error
 from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters
 from gpytorch_kb.fitting.search import score
 from gpytorch_kb.kernels.rows import Rows
@@ -31,10 +32,12 @@ REPRESENTATIVES = 5
 MOST_LONERS, LIKENESS = 32, 0.9
 """An output whose correlation with every other is below this is fitted apart, if there are few such."""
 MOST_COMPARED = 2000
+NEAR = 0.15
+"""About this share of the outputs count as near to any one."""
 
 
 def _standardized(Y: Tensor) -> Tensor:
-    return torch.nn.functional.normalize((Y - Y.nanmean(0)).nan_to_num(0.0), dim=0, eps=1e-300).T
+    return normalize((Y - Y.nanmean(0)).nan_to_num(0.0), dim=0, eps=1e-300).T
 
 
 def loners(Y: Tensor) -> list[int]:
@@ -119,16 +122,29 @@ def borrow(hyper: Hyperparameters, data: TrainingData, rows: Observations, probe
     )
 
 
-def weights_of(members: Sequence[Borrowed]) -> Tensor:
-    """`k` rows of weights. They change smoothly along a curve, since its values do."""
-    scores = torch.stack([member.scores for member in members], -1).clamp_max(1e300)
+def _resemblance(Y: Tensor, some: np.ndarray) -> Tensor:
+    """Of each output to some of them, from 1 down to 0."""
+    shapes = _standardized(Y)
+    gaps = (1 - (shapes @ shapes[some].T).abs()).clamp_min(0)
+    return (-gaps / gaps[some].flatten().quantile(NEAR).clamp(1e-12, 1 - LIKENESS)).exp()
+
+
+def weights_of(members: Sequence[Borrowed], rows: Observations) -> Tensor:
+    """`k` rows of weights. They are smoothed over outputs that resemble each other, or curves would have kinks."""
+    scores = torch.stack([member.scores for member in members], -1)
+    ratios, suits = scores / scores.amin(-1, keepdim=True), scores < torch.inf
+    near = _resemblance(rows.values.T, some := np.linspace(0, len(scores) - 1, min(len(scores), 256)).astype(int))
+    logs = ratios.log().clamp_max(5)
+    smoothed = (near @ logs[some] + 1e-9 * logs) / (near.sum(1, keepdim=True) + 1e-9)
     reserve = scores.new_tensor([1.0 if member.hyper.weight else 1e-12 for member in members])
-    return torch.nn.functional.normalize((scores.amin(-1, keepdim=True) / scores).square() * reserve, 1, -1, 1e-300)
+    # A GP that is hopeless for an output may be wild there, whatever it does for the neighbours.
+    weights = normalize(reserve * suits * (-2 * smoothed).exp() / (1 + (ratios / 10) ** 4), 1, -1, 1e-300)
+    return normalize((weights - LEAST_WEIGHT / 10).relu(), 1, -1)
 
 
-def averaged(members: Sequence[Borrowed], data: TrainingData) -> Process:
+def averaged(members: Sequence[Borrowed], weights: Tensor, data: TrainingData) -> Process:
     each = [Scaled(member.hyper.process(data, member.latent), member.factors) for member in members]
-    return Average(each, weights_of(members), data.boundaries) if len(each) > 1 else each[0]
+    return Average(each, weights, data.boundaries) if len(each) > 1 else each[0]
 
 
 def most_useful(members: Sequence[Borrowed], most: int) -> list[int]:

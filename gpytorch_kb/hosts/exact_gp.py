@@ -229,7 +229,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             or not Y.isfinite().all()
         ):
             raise ValueError(
-                f"For X of shape {tuple(X.shape)}, Y must be finite and ... x q x {self.num_outputs}, and dY ... x q x d."
+                f"For {X.shape[-2]} points, Y must be finite and ... x q x {self.num_outputs}, and dY ... x q x d."
             )
         return self.from_state(self.state.with_fantasy(Fantasy(X.clone(), Y.clone(), noise, dY)))
 

@@ -22,7 +22,8 @@ class StockGP(Process):
     def __init__(self, model: Any) -> None:
         if not (hasattr(model, "train_inputs") and getattr(model, "num_outputs", 1) == 1 or hasattr(model, "model")):
             raise TypeError(
-                f"Expected a single-output GP, not {type(model).__name__}. For a ModelListGP, pass model.models[i]."
+                f"Expected a single-output GP, not {type(model).__name__}. For a ModelListGP, pass model.models[i], or "
+                "build one KnownBoundaryGP of all the outputs."
             )
         self.model, transformed = model, getattr(model, "_has_transformed_inputs", False)
         X = (model._original_train_inputs if transformed else getattr(model, "model", model).train_inputs[0]).detach()

@@ -156,6 +156,11 @@ class ModelState(State):
             more.variance.fill_(self.data.new_variance)
         return self.with_runs(more)
 
+    def replanned(self, more: Runs | None, like: ModelState | None) -> ModelState:
+        """With any further runs and the same bounds, ready to be fitted from the hyperparameters of `like`."""
+        runs = self.data.runs if more is None else self.data.runs.plus(more)
+        return (like or self).copy(data=self.data.rescaled(runs, keep_bounds=True))
+
     def inferred(self, name: str) -> Tensor:
         """The variance of a noise, as the members' weighted mean. It is zero if they have none."""
         zero = self.data.scales.box.new_zeros(1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -116,6 +116,8 @@ class OutputsState(State):
     table: Table
     setting: Setting
     groups: list[Group]
+    weights: dict[int, Tensor] = field(default_factory=dict)
+    """For a subset, each shared output's weights in the whole. They would depend on the others."""
 
     @cached_property
     def output_shape(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -168,12 +170,15 @@ class OutputsState(State):
         return {"groups": [own | g.state.hyperparameters() for own, g in zip(self.outline(), self.groups, strict=True)]}
 
     def _batches(self) -> list[Batch]:
-        return [
+        found = [
             batch
             for outputs, lead, state, shared in self.groups
             if shared
             for batch in batches(self.table, outputs, self.setting.of(lead), state, state.stored.read())
         ]
+        for batch in found if self.weights else ():
+            batch.weights = torch.stack([self.weights[output] for output in batch.outputs.tolist()]).to(self.X)
+        return found
 
     def batches(self) -> list[Batch]:
         return self.derived(OutputsState._batches)
@@ -269,6 +274,20 @@ class OutputsState(State):
 
         return self._with(grown, table=self.table.plus(more))
 
+    def replanned(self, more: Table | None, like: OutputsState | None) -> OutputsState:
+        table = self.table if more is None else self.table.plus(more)
+        setting = replace(self.setting, options=self.setting.options | {"bounds": self.bounds})
+        if like is None and self.groups[0].state.stored.options.free:
+            return OutputsState(table, setting, setting.grouped(table))
+
+        def with_runs(group: Group) -> ModelState:
+            samples = group.state.surrogates()
+            return group.state.copy(
+                data=setting.state_of(table, group.lead, group.shared, samples and {"samples": samples}).data
+            )
+
+        return (like or self)._with(with_runs, table=table, setting=setting, weights={})
+
     def fitted(self, warm: bool) -> OutputsState:
         if self.fantasies:
             raise ValueError("A fantasy model, or one with a batch shape, cannot be fitted. Fit the one it came from.")
@@ -312,7 +331,9 @@ class OutputsState(State):
                 data = setting.state_of(table, lead, True).data
                 state = ModelState(replace(data, scales=state.data.scales), state.stored).with_stored_noise()
             used[number] = group._replace(lead=lead, state=state)
-        return OutputsState(table, setting, used)
+        kept = ((batch, np.flatnonzero(new[batch.outputs] >= 0)) for batch in self.batches())
+        weights = {int(new[batch.outputs[k]]): batch.weights[k] for batch, own in kept for k in own}
+        return OutputsState(table, setting, used, weights=weights)
 
 
 def output_count(train_Y: ArrayLike, boundaries: Any, bounds: ArrayLike) -> tuple[int, Names]:

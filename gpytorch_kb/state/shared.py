@@ -38,13 +38,17 @@ class Batch:
     members: list[Borrowed]
 
     @cached_property
+    def weights(self) -> Tensor:
+        return weights_of(self.members, self.rows)
+
+    @cached_property
     def process(self) -> Process:
-        return averaged(self.members, self.data)
+        return averaged(self.members, self.weights, self.data)
 
     def inferred(self, name: str) -> Tensor:
         """The `k` variances of a noise."""
         each = [member.ratios * member.hyper.values.get(name, 0.0) for member in self.members]
-        return (torch.stack(each, -1) * weights_of(self.members)).sum(-1)
+        return (torch.stack(each, -1) * self.weights).sum(-1)
 
 
 def patterns(table: Table, outputs: np.ndarray) -> list[np.ndarray]:
@@ -102,9 +106,8 @@ def batches(
             rows, probes = _rows(table, own, known, data), with_known([Segment(points)], data.boundaries)
             found = [borrow(hyper, data, rows, probes) for hyper in members]
             if (lost := torch.stack([member.scores for member in found]).isinf().all(0)).any():
-                raise ValueError(
-                    f'Output {own[int(lost.nonzero()[0])]} has no one sign, which log_output=True needs. Leave it at "auto".'
-                )
+                output = own[int(lost.nonzero()[0])]
+                raise ValueError(f'Output {output} has no one sign, which log_output=True needs. Leave it at "auto".')
             yield Batch(own, data, replace(rows), found)  # A copy has not kept the boundaries' values.
 
 

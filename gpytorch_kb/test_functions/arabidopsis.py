@@ -1,5 +1,6 @@
 """Hormonal crosstalk in the root of Arabidopsis thaliana (Liu et al. 2010, 2013)."""
 
+from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 
@@ -96,20 +97,30 @@ class Arabidopsis(KnownBoundaryProblem):
         dim: With 6, the inputs are k4, k6, k6a, k7, k8 and k9, and the output is log PLSp, known
             where k6 = 0 or k8 = 0. With 38, the output is ET, known where k12a = 0 or
             k1a = k2a = k3a = k18a = 0. The 38 ranges are assumed, not published.
+        outputs: Names of chemicals, such as "PLSp", "PLSm" and "Auxin", to give the `... x k` logarithms of in its
+            place. With 6 inputs the boundaries then cover "PLSp", if it is among them.
 
     Example:
         >>> round(Arabidopsis()(torch.zeros(1, 6, dtype=torch.float64)).item(), 6)
         -1.072925
     """
 
-    def __init__(self, dim: int = 6, noise_std: float | None = None, negate: bool = False) -> None:
+    def __init__(
+        self, dim: int = 6, noise_std: float | None = None, negate: bool = False, outputs: Sequence[str] = ()
+    ) -> None:
         if dim not in RATE_RANGES:
             raise ValueError(f"dim is {dim!r}. Use 6 or 38.")
         names = list(RATE_RANGES[dim])
         closed_form = _log_plsp_without_transcription if dim == 6 else _ethylene_without_feedback
         zeroed = [("k6",), ("k8",)] if dim == 6 else [("k12a",), SWITCHED_OFF]
         known = [({names.index(name): -1.0 for name in rates}, closed_form) for rates in zeroed]
+        if unknown := set(outputs) - set(START):
+            raise ValueError(f"outputs has {sorted(unknown)}. Choose from {list(START)}.")
+        known = known if not outputs or (dim == 6 and "PLSp" in outputs) else []
         super().__init__(self._output, dict.fromkeys(names, (-1.0, 1.0)), known, noise_std, negate)
+        self.output_names = tuple(outputs)
+        for boundary in self.boundaries if outputs else ():
+            boundary.outputs = (self.output_names.index("PLSp"),)
 
     def _output(self, X: Tensor) -> Tensor:
         rates = _rates(X.reshape(-1, self.dim).double())
@@ -117,4 +128,5 @@ class Arabidopsis(KnownBoundaryProblem):
         start = varied.new_tensor(list(START.values()))[:, None].expand(-1, varied.shape[1])
         final = dict(zip(START, integrate(partial(_slope, list(rates)), start, varied, END_TIME), strict=True))
         output = final["PLSp"].log() if self.dim == 6 else final["ET"]
-        return output.view(X.shape[:-1]).to(X.dtype if X.is_floating_point() else output.dtype)
+        output = torch.stack([final[name].log() for name in self.output_names], -1) if self.output_names else output
+        return output.view((*X.shape[:-1], *output.shape[1:])).to(X.dtype if X.is_floating_point() else output.dtype)

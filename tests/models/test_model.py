@@ -379,7 +379,7 @@ def _with(boundary, **options):
         (lambda: _with(KnownBoundary({0: 2.0}, lambda x: x[:, 1].log())), "no finite value"),
         (lambda: KnownBoundary({}, 0.0), "at least one column"),
         (lambda: KnownBoundary({-1: 0.0}, 0.0), "count from 0"),
-        (lambda: KnownBoundary({0: np.inf}, 0.0), "finite"),
+        (lambda: KnownBoundary({0: np.nan}, 0.0), "finite"),
         (lambda: KnownBoundary({0: 0.0}, "zero"), "one number"),
         (lambda: KnownBoundary({0: 0.0}, 0.0, wrt=(1,)), "does not fix"),
         (lambda: KnownBoundaryGP(torch.rand(20_001, 1), torch.rand(20_001)), "limit of 20,000"),

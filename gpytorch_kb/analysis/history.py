@@ -1,0 +1,207 @@
+"""History matching in waves."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpytorch_kb.adapters import Outputs
+from gpytorch_kb.analysis.level_sets import MOVES, POPULATION, Region, explore, moved
+from gpytorch_kb.design.space import from_unit
+from gpytorch_kb.inputs import ArrayLike, Names, as_count, as_points, as_tensor, column_label, column_names
+
+CAUTION = 2.5
+"""An input is ruled out only if it would be with the emulator's mean this many standard deviations nearer."""
+MOST_CORRELATED = 500
+
+
+class _Wave:
+    def __init__(self, model: Any, match: HistoryMatch) -> None:
+        self.outputs, self.nth, self.cutoff = Outputs(model), match.nth, match.cutoff
+        count, names, like = self.outputs.count, self.outputs.names, self.outputs.parts[0].X
+        if names and match.output_names:
+            places = [match.output_names.index(name) if name in match.output_names else -1 for name in names]
+        elif count == len(match.observed):
+            places = list(range(count))
+        else:
+            raise ValueError(
+                f"The model has {count} outputs, but {len(match.observed)} were observed. Give NaN for those that were "
+                "not, or name both."
+            )
+        self.used = [k for k, place in enumerate(places) if place >= 0 and not match.observed[place].isnan()]
+        if not self.used:
+            raise ValueError(f"None of the model's outputs was observed. They are {names or count}.")
+        self.places = own = [places[k] for k in self.used]
+        self.observed, variance = match.observed[own].to(like), match.variance
+        self.stddev = (variance.diagonal() if variance.ndim == 2 else variance)[own].sqrt().to(like)
+        self.covariance = variance[own][:, own].to(like) if variance.ndim == 2 and len(own) > 1 else None
+
+    def moments(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The `m x k` gaps from the observations, and the emulator's standard deviations."""
+        mean, variance = self.outputs.predict(X)
+        return mean[:, self.used] - self.observed, variance[:, self.used].sqrt() + 1e-12 * self.observed.abs() + 1e-150
+
+    def by_output(self, gaps: Tensor, stddev: Tensor) -> Tensor:
+        return gaps.abs() / (self.stddev + CAUTION / self.cutoff * stddev)
+
+    def _joint(self, gaps: Tensor, stddev: Tensor) -> Tensor:
+        """The Mahalanobis distance as a normal score, by Wilson and Hilferty's cube root."""
+        count = len(self.used)
+        # However the emulator's errors are correlated, their covariance is below k times its diagonal.
+        total = self.covariance + torch.diag_embed(count * stddev.square() + 1e-10 * self.stddev.square())
+        root = torch.linalg.cholesky(total)
+        squares = torch.linalg.solve_triangular(root, gaps[..., None], upper=False).square().mean((1, 2))
+        return (squares ** (1 / 3) - 1 + 2 / (9 * count)) / math.sqrt(2 / (9 * count))
+
+    def __call__(self, X: Tensor) -> Tensor:
+        found, width = [], self.outputs.count if self.covariance is None else self.outputs.count**2
+        for block in X.split(max(1, 4_000_000 // width)):
+            moments = self.moments(block)
+            largest = self.by_output(*moments).topk(min(self.nth, len(self.used))).values[:, -1]
+            found.append(largest if self.covariance is None else largest.maximum(self._joint(*moments)))
+        return torch.cat(found)
+
+
+def _variance(data: ArrayLike, count: int, names: Names) -> Tensor:
+    """`k` variances, or a `k x k` covariance if it is not diagonal."""
+    if names and hasattr(data, "keys"):
+        if missing := [name for name in names if name not in data.keys()]:  # noqa: SIM118
+            raise ValueError(f"variance lacks the outputs {missing}.")
+        data = data.loc[list(names), list(names)] if hasattr(data, "columns") else [data[name] for name in names]
+    variance = as_tensor(data, "variance")
+    variance = variance.reshape(1).expand(count) if variance.numel() == 1 else variance
+    if variance.shape not in ((count,), (count, count)):
+        raise ValueError(f"variance has shape {tuple(variance.shape)}. Give a number, ({count},) or {(count, count)}.")
+    variance = variance.diagonal() if variance.ndim == 2 and variance.diagonal().diag().equal(variance) else variance
+    if variance.ndim == 2 and count > MOST_CORRELATED:
+        raise ValueError(f"A covariance of {count:,} outputs is past the limit of {MOST_CORRELATED}. Match a subset.")
+    sizes = variance if variance.ndim == 1 else variance.diagonal()
+    if (sizes >= 0).all() and variance.ndim == 2:
+        scaled = (variance / torch.outer(sizes, sizes).sqrt()).nan_to_num(0.0)
+        sizes = torch.linalg.eigvalsh(scaled) + 1e-10 - (scaled - scaled.T).abs().max().gt(1e-8).to(sizes) * 2 * count
+    if (sizes < 0).any():
+        raise ValueError("variance must be zero or more, and as a matrix symmetric and positive semidefinite.")
+    return variance
+
+
+class HistoryMatch:
+    """The inputs at which the simulator may still match some observations, after one or more waves of emulators.
+
+    An output's implausibility is `|mean - observed| / (s + 2.5 e / cutoff)`, where `s` is the standard deviation that
+    `variance` gives, and `e` the emulator's. So an input goes only if it would with the emulator 2.5 `e` out.
+
+    Args:
+        observed: The `k` measurements, by place or by the outputs' names. NaN marks one that was not made.
+        variance: Of the observation's error plus the simulator's discrepancy: a number, `k` of them, or a `k x k`
+            covariance, which adds a joint test.
+        cutoff: Inputs above this implausibility are ruled out.
+        nth: 2 judges by the second-largest implausibility, which forgives one bad output.
+
+    Example:
+        >>> from gpytorch_kb import KnownBoundaryGP
+        >>> X = torch.linspace(0, 1, 9, dtype=torch.float64)[:, None]
+        >>> match = HistoryMatch(observed=1.0, variance=0.1**2).add_wave(KnownBoundaryGP(X, 2 * X).fit())
+        >>> round(match.volume(), 2), match.sample(5).shape
+        (0.3, torch.Size([5, 1]))
+    """
+
+    def __init__(self, observed: ArrayLike, variance: ArrayLike, cutoff: float = 3.0, nth: int = 1) -> None:
+        self.output_names = column_names(observed) or column_names([observed])
+        observed = list(observed.values()) if isinstance(observed, dict) else observed
+        self.observed = torch.atleast_1d(as_tensor(observed, "observed", allow_nan=True).squeeze())
+        if self.observed.ndim > 1 or not cutoff > 0:
+            raise ValueError("observed must be one number for each output, and cutoff must be positive.")
+        self.variance = _variance(variance, len(self.observed), self.output_names)
+        self.cutoff, self.nth, self._waves = float(cutoff), as_count(nth, "nth"), list[_Wave]()
+
+    def add_wave(self, model: Any) -> HistoryMatch:
+        """Rule out more with a fitted emulator, and return this match. The first one's bounds are the box.
+
+        Args:
+            model: A GP of the outputs, or a `ModelListGP`. If both name them, it may have only some.
+        """
+        wave = _Wave(
+            model.subset_output(range(model.num_outputs)) if hasattr(model, "state") else copy.deepcopy(model), self
+        )
+        own = wave.outputs.parts[0]
+        if not self._waves:
+            self.bounds, self.input_names = own.bounds, own.names
+        elif own.X.shape[1] != self.bounds.shape[1] or (
+            own.names and self.input_names and own.names != self.input_names
+        ):
+            raise ValueError(f"This model's inputs are not the first wave's, in the same order: {self.input_names}.")
+        wave(self.bounds.mean(0)[None])  # An unfitted model is refused here.
+        self._waves.append(wave)
+        self.__dict__.pop("_region", None)
+        return self
+
+    def _require_wave(self) -> None:
+        if not self._waves:
+            raise ValueError("There is no wave yet. Call add_wave with a fitted model.")
+
+    def _largest(self, X: Tensor, level: float) -> Tensor:
+        found = X.new_zeros(len(X))
+        for wave in reversed(self._waves):
+            if (left := found <= level).any():
+                found[left] = found[left].maximum(wave(X[left]))
+        return found
+
+    def implausibility(self, X: ArrayLike) -> Tensor:
+        """The largest over the waves, at `m x d` inputs. Those up to `cutoff` are left."""
+        self._require_wave()
+        return self._largest(as_points(X, "X", self.bounds.shape[1], self.input_names).to(self.bounds), math.inf)
+
+    def _in_cube(self, unit: np.ndarray, level: float) -> np.ndarray:
+        return self._largest(from_unit(torch.from_numpy(unit), self.bounds), level).cpu().numpy()
+
+    @cached_property
+    def _region(self) -> Region:
+        self._require_wave()
+        return explore(self._in_cube, self.bounds.shape[1], self.cutoff, seed=0)
+
+    def volume(self) -> float:
+        """The share of the box that is left. It is 0, with a warning that says why, if nothing is."""
+        if not self._region.volume:
+            warnings.warn(self._finding(), stacklevel=2)
+        return float(self._region.volume)
+
+    def sample(self, n: int, seed: int = 0) -> Tensor:
+        """`n x d` inputs that are uniform on what is left, or `0 x d` if nothing is."""
+        n, random = as_count(n, "n", least=0), np.random.default_rng(as_count(seed, "seed", least=0))
+        if not (self.volume() and n):
+            return self.bounds[:0]
+        if not ((region := self._region).independent and len(region.points) >= 2 * n):
+            region = moved(self._in_cube, region, self.cutoff, max(n, POPULATION // 16), 4 * MOVES, random)
+        return from_unit(torch.from_numpy(random.permutation(region.points)[:n]), self.bounds)
+
+    def _finding(self) -> str:
+        best = from_unit(torch.from_numpy(self._region.points[[self._region.values.argmin()]]), self.bounds)
+        number, wave = max(enumerate(self._waves, 1), key=lambda pair: pair[1](best).item())
+        each = wave.by_output(*wave.moments(best))[0]
+        labels = [column_label(wave.used[k], wave.outputs.names, "y") for k in each.argsort(descending=True).tolist()]
+        blamed = ", ".join(labels[: min(5, int((each > self.cutoff).sum()))]) or "the outputs jointly"
+        on_edge = ((best - self.bounds).abs() < 0.01 * self.bounds.diff(dim=0)).any(0).nonzero()[:, 0].tolist()
+        edges = ", ".join(column_label(column, self.input_names) for column in on_edge)
+        return (
+            f"No input matches the observations. The least implausibility is {self._region.values.min():.3g}, at "
+            f"{[float(f'{x:.4g}') for x in best[0]]}, where wave {number} objects to {blamed}. Likely causes: "
+            + f"the bounds of {edges} are too narrow; "
+            * bool(edges)
+            + "the variance leaves out the simulator's discrepancy; an observation is in other units, or conflicts "
+            "with the others; or that wave's emulator is overconfident, which validate would show."
+        )
+
+    def __repr__(self) -> str:
+        title = f"HistoryMatch after {len(self._waves)} wave{'s' * (len(self._waves) != 1)}"
+        if not self._waves:
+            return title
+        return f"{title}: " + (
+            f"{self._region.volume:.3g} of the box is left" if self._region.volume else self._finding()
+        )
