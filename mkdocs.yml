@@ -2,6 +2,7 @@ site_name: gpytorch_kb
 nav:
   - index.md
   - guide.md
+  - outputs.md
   - design.md
   - checking.md
   - modules.md

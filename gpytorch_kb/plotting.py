@@ -292,20 +292,17 @@ def plot_match(match: HistoryMatch, columns: Sequence[Column] | None = None, bin
         >>> plot_match(HistoryMatch(1.0, 0.01).add_wave(KnownBoundaryGP(X, X.sum(1)).fit())).shape
         (2, 2)
     """
-    left, dim, names = match.sample(4096), match.bounds.shape[1], match.input_names
+    kept, dim, names = match.sample(4096), match.bounds.shape[1], match.input_names
     shown = [column_index(c, "The plot", dim, names) for c in as_columns(columns or range(min(dim, 6)), "The plot")]
-    points = torch.cat([sobol_points(match.bounds, 16_384, seed=0), left])
-    values, (points, left, limits) = (
-        match.implausibility(points).cpu(),
-        (p.T.cpu().numpy() for p in (points, left, match.bounds)),
-    )
+    values = match.implausibility(tried := torch.cat([sobol_points(match.bounds, 16_384, seed=0), kept])).cpu()
+    points, left, limits = (part.T.cpu().numpy() for part in (tried, kept, match.bounds))
     size, scale = 1.5 + 1.7 * len(shown), bins**2 * (match.volume() / left.shape[1] if left.size else 0)
     figure, axes = pyplot.subplots(
         len(shown), len(shown), figsize=(size + 1.5, size), layout="constrained", squeeze=False
     )
     images: dict[str, Any] = {}
     for (i, y), (j, x) in itertools.product(enumerate(shown), repeat=2):
-        ax, grid = axes[i, j], {"bins": bins, "range": limits[[x, y]]}
+        ax, grid = axes[i, j], dict[str, Any](bins=bins, range=limits[[x, y]])
         style = {"origin": "lower", "extent": grid["range"].flatten(), "aspect": "auto"}
         if i == j:
             ax.hist(left[x], bins, range=limits[x], color="grey")

@@ -39,13 +39,17 @@ def _guide(found):
     close(found["grown"].predict(found["held_out"]).mean, found["simulator"](found["held_out"]), 1e-3)
 
 
+def _outputs(found):
+    close(found["prediction"].mean, found["simulator"](found["np"].array([[0.05, 4.0], [0.15, 8.0]])), 0, 0.01)
+
+
 def _design(found):
     assert len(found["final"].train_targets) == 12 and Path("runs.pt").exists()
     assert integrated_variance(found["model"], found["more"]) < 0.8 * integrated_variance(found["model"])
 
 
 def _checking(found):
-    assert found["report"].coverage > 0.8 and 0 < len(found["kept"]) < 250 and found["wave"].shape == (4, 2)
+    assert found["report"].coverage > 0.8 and 0 < found["match"].volume() < 0.3 and found["wave"].shape == (6, 2)
     assert (found["simulator"](found["kept"]) - 1).abs().mean() < 0.4
 
 

@@ -1,49 +1,51 @@
 # %% [markdown]
-# # Arabidopsis, from design to history matching
+# # A whole study: Arabidopsis
 #
-# The simulator integrates a model of hormone signalling in a plant's root. It is solvable by hand where the rate k6
-# or k8 is zero. Design 60 runs, fit, and validate on runs that the emulator has not seen.
+# The simulator integrates a model of hormone signalling in a plant's root, and gives the logarithms of three
+# concentrations. One of them is solvable by hand where the rate k6 or k8 is zero. Design 60 runs, fit, and validate.
 
 # %%
 import pandas as pd
-from SALib.analyze import sobol as analyse
-from SALib.sample import sobol as sample
 
 from gpytorch_kb import KnownBoundaryGP, plotting
-from gpytorch_kb.design import integrated_variance, maximin_latin_hypercube, v_optimal
-from gpytorch_kb.diagnostics import implausibility, validate
+from gpytorch_kb.analysis import HistoryMatch, sobol_indices
+from gpytorch_kb.design import maximin_latin_hypercube
+from gpytorch_kb.diagnostics import validate
 from gpytorch_kb.test_functions import Arabidopsis
 
-simulator = Arabidopsis()
-names, bounds = list(simulator.input_names), simulator.bounds
-X = v_optimal(KnownBoundaryGP(None, None, simulator.boundaries, bounds=bounds).fit(), 60)
-runs = pd.DataFrame(X.numpy(), columns=names)
-model = KnownBoundaryGP(runs, simulator(X), simulator.boundaries, bounds=bounds).fit()
+simulator = Arabidopsis(outputs=["PLSp", "PLSm", "Ras"])
+bounds = pd.DataFrame(simulator.bounds.numpy(), columns=simulator.input_names)
+X, fresh = maximin_latin_hypercube(bounds, 60), maximin_latin_hypercube(bounds, 100, seed=1)
+Y = pd.DataFrame(simulator(X).numpy(), columns=simulator.output_names)
+model = KnownBoundaryGP(X, Y, simulator.boundaries, bounds=bounds).fit()
 
-fresh = maximin_latin_hypercube(bounds, 100, seed=1)
 report = validate(model, fresh, simulator(fresh))
 print(report)
-assert report.rmse < 0.15
-axes = plotting.plot_validation(report)
-axes = plotting.plot_slice(model, columns=("k6", "k8"), truth=simulator, resolution=30)
+assert report.coverage > 0.85
+axes = plotting.plot_validation(report["PLSp"])
 
 # %% [markdown]
-# The emulator is cheap enough for Sobol indices, here through SALib.
+# Which rates matter to PLSp? The intervals allow for what the runs leave unknown.
 
 # %%
-space = {"num_vars": 6, "names": names, "bounds": bounds.T.tolist()}
-points = sample.sample(space, 1024, calc_second_order=False, seed=0)
-indices = analyse.analyze(space, model.predict(points).mean.numpy(), calc_second_order=False, seed=0)
-print(pd.Series(indices["ST"], names, name="total effect").round(2).to_string())
+ax = plotting.plot_indices(sobol_indices(model.subset_output(["PLSp"]), n=256))
 
 # %% [markdown]
-# Suppose that log PLSp was measured as 0.5, with a standard deviation of 0.05, and that the simulator may be as far
-# again from the plant. History matching rules out the inputs that are more than three standard deviations away. The
-# next wave of runs is designed to teach the most about those that remain, whether or not it lies among them.
+# Suppose that all three were measured, and that measurement and simulator together may be out by 0.05. The first wave
+# rules out most of the inputs. Thirty more runs among those that are left sharpen the second.
 
 # %%
-kept = points[implausibility(model, points, 0.5, observation_variance=0.05**2, discrepancy_variance=0.05**2) < 3]
-wave = v_optimal(model, 10, mc_points=kept)
-ratio = integrated_variance(model, wave, mc_points=kept) / integrated_variance(model, mc_points=kept)
-print(f"{len(kept) / len(points):.0%} of the space remains, and ten more runs leave {ratio:.0%} of its variance")
-assert ratio < 0.8
+match = HistoryMatch({"PLSp": -0.5, "PLSm": -1.6, "Ras": -0.25}, variance=0.05**2)
+print(match.add_wave(model))
+more = match.sample(30)
+model = model.condition_on_observations(more, simulator(more)).fit()
+print(match.add_wave(model))
+assert 0 < match.volume() < 0.01
+axes = plotting.plot_match(match, ["k4", "k6", "k7", "k8"])
+
+# %% [markdown]
+# The file holds everything but the boundaries' functions.
+
+# %%
+model.save("arabidopsis.pt")
+print(KnownBoundaryGP.load("arabidopsis.pt", simulator.boundaries))

@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from matplotlib import pyplot
 
@@ -17,7 +18,7 @@ def render(script, folder):
         if kind:
             parts.append(re.sub(r"^# ?", "", cell, flags=re.M).strip())
             continue
-        with contextlib.redirect_stdout(io.StringIO()) as output:
+        with contextlib.redirect_stdout(io.StringIO()) as output, TemporaryDirectory() as work, contextlib.chdir(work):
             exec(compile(cell, str(script), "exec"), namespace)
         parts.append(f"```python\n{cell.strip()}\n```")
         if output.getvalue():

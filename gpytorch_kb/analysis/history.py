@@ -41,7 +41,7 @@ class _Wave:
         self.places = own = [places[k] for k in self.used]
         self.observed, variance = match.observed[own].to(like), match.variance
         self.stddev = (variance.diagonal() if variance.ndim == 2 else variance)[own].sqrt().to(like)
-        self.covariance = variance[own][:, own].to(like) if variance.ndim == 2 and len(own) > 1 else None
+        self.covariance: Any = variance[own][:, own].to(like) if variance.ndim == 2 and len(own) > 1 else None
 
     def moments(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The `m x k` gaps from the observations, and the emulator's standard deviations."""

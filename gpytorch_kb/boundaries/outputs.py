@@ -14,9 +14,9 @@ from gpytorch_kb.boundaries.function import KnownFunction
 from gpytorch_kb.boundaries.samples import BoundarySamples
 from gpytorch_kb.inputs import Names, Wrt, as_array, column_index, in_column_order
 
-CALL_ENTRIES = 4_000_000
+CALL_ENTRIES = 500_000
 """The most values asked of a function at once."""
-KEPT_ENTRIES = 30_000_000
+KEPT_ENTRIES = 25_000_000
 
 
 class ForOutputs:
@@ -31,11 +31,11 @@ class ForOutputs:
         self.place = np.full(count, -1)
         self.place[self.covered] = np.arange(len(self.covered))
         self.names = names and tuple(names[output] for output in self.covered)
-        self._kept: dict[tuple, Tensor] = {}
+        self.forget()
         self._differences: Differences | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_kept": {}}
+        return {**self.__dict__, "_kept": []}
 
     def within(self, outputs: Sequence[int]) -> "ForOutputs":
         """For a model of only these outputs."""
@@ -62,9 +62,15 @@ class ForOutputs:
         function, last = self.known.function, X.shape[1:] if gradient else ()
         if function.constant is not None:
             return X.new_full((1, 1), function.constant).expand(len(X), len(self.covered))[:, chosen]
-        blocks = X.split(max(1, CALL_ENTRIES // len(self.covered)))
-        parts = [self._table(function.unchecked(x, gradient), x, function.name, last)[:, chosen] for x in blocks]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        size = max(1, CALL_ENTRIES // len(self.covered))
+        for start in range(0, max(len(X), 1), size):
+            part = self._table(function.unchecked(x := X[start : start + size], gradient), x, function.name, last)[
+                :, chosen
+            ]
+            if not start:
+                found = X.new_empty(len(X), *part.shape[1:])
+            found[start : start + size] = part
+        return found
 
     def _from_array(self, place: int, gradient: bool, X: np.ndarray) -> Tensor:
         return self.values(torch.from_numpy(X), gradient, [place])[:, 0]
@@ -88,7 +94,7 @@ class ForOutputs:
             one.function = KnownFunction(partial(self._from_array, place, False), function.name, "array", gradient)
         return one
 
-    def of_batch(self, outputs: Sequence[int]) -> Any:
+    def of_batch(self, outputs: np.ndarray) -> Any:
         batch = copy.copy(self.known)
         if not isinstance(batch, BoundarySamples):
             batch.function = _BatchFunction(self, torch.from_numpy(self.place[outputs]))
@@ -106,15 +112,22 @@ class ForOutputs:
         columns = torch.full((len(X),), wrt[-1], device=X.device)
         return self._differences.slopes(partial(self._derivative, wrt[:-1], box, order), X, columns, box, order)
 
-    def derivative(self, X: Tensor, wrt: Wrt, box: Tensor) -> Tensor:
-        if (key := (wrt, X.cpu().numpy().tobytes())) not in self._kept:
-            found = self._derivative(wrt, box, len(wrt), X).detach()
-            self.known.function.require_finite(found.sum(0), X, bool(wrt))
-            room = KEPT_ENTRIES - found.numel()
-            while self._kept and (len(self._kept) > 40 or sum(map(torch.numel, self._kept.values())) > room):
-                del self._kept[next(iter(self._kept))]
-            self._kept[key] = found
-        return self._kept[key]
+    def derivative(self, X: Tensor, wrt: Wrt, box: Tensor, places: Tensor) -> Tensor:
+        """Of the outputs at `places`. The last few calls are kept, since the next batch will ask for the same rows."""
+        keys = [(wrt, row) for row in X.contiguous().cpu().numpy().view(f"V{8 * X.shape[1]}").ravel().tolist()]
+        for rows, found in self._kept:
+            if all(key in rows for key in keys):
+                return found[places][:, [rows[key] for key in keys]]
+        found = self._derivative(wrt, box, len(wrt), X).detach()
+        self.known.function.require_finite(found.sum(0), X, bool(wrt))
+        if len(places) < len(self.covered):
+            self._kept.append(({key: row for row, key in enumerate(keys)}, found))
+            while len(self._kept) > 40 or sum(kept.numel() for _, kept in self._kept[:-1]) > KEPT_ENTRIES:
+                del self._kept[0]
+        return found[places]
+
+    def forget(self) -> None:
+        self._kept: list[tuple[dict, Tensor]] = []
 
 
 class _BatchFunction(KnownFunction):
@@ -137,7 +150,7 @@ class _Evaluate(torch.autograd.Function):
         ctx.request = function, wrt, box, free
         if not len(X):
             return X.new_empty(len(function.places), 0)
-        return function.source.derivative(X.detach(), wrt, box)[function.places]
+        return function.source.derivative(X.detach(), wrt, box, function.places)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

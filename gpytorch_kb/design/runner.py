@@ -19,10 +19,10 @@ from gpytorch_kb.inputs import Names, as_outputs, as_points, as_tensor, as_value
 
 
 class Shape(NamedTuple):
-    """What the model calls its inputs and outputs. `count` is 0 for a model of one output."""
+    """What the model calls its inputs and outputs. `outputs` is 0 for a model of one output."""
 
     names: Names
-    count: int
+    outputs: int
     output_names: Names
 
 

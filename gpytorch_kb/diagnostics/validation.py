@@ -70,7 +70,8 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
 def _of_member(member: Any, data: TrainingData, rows: Observations, groups: Tensor) -> tuple[Tensor, Tensor]:
     """One GP's mean and variance for each row of a value, given the other groups."""
     errors, variances = member.latent.left_out(groups)
-    values, noise = (torch.cat([getattr(layer, n) for layer in member.latent.layers], -1) for n in ("values", "noise"))
+    values = torch.cat([*map(member.latent.values_in, member.latent.layers)], -1)
+    noise = torch.cat([layer.noise for layer in member.latent.layers])
     mean, variance = values - errors, (variances - noise).clamp_min(0)
     variance = variance * member.factors[:, None] if hasattr(member, "factors") else variance
     if member.hyper.is_plain:

@@ -39,12 +39,15 @@ def conditioned(search: Search, hyper: Hyperparameters) -> Posterior:
     )
 
 
-def left_out_error(data: TrainingData, rows: Observations, hyper: Hyperparameters, latent: Posterior) -> Tensor:
+def left_out_error(
+    data: TrainingData, rows: Observations, hyper: Hyperparameters, latent: Posterior, layered: bool = False
+) -> Tensor:
     """The mean squared error of the runs' values, each predicted from the other rows, through the output's map."""
     weights, precision = latent.precision()
     if not (count := int((rows.kind == 0).sum())):
         return weights.new_ones(weights.shape[:-1])
-    predicted = (latent.layers[0].values - weights / precision.diagonal(dim1=-2, dim2=-1))[..., :count]
+    predicted = latent.layers[0].values - weights / precision.diagonal(dim1=-2, dim2=-1)
+    predicted = (predicted[..., rows.layer.argsort(stable=True).argsort()] if layered else predicted)[..., :count]
     if not hyper.is_plain:
         predicted = hyper.output(data).raw(rows.rows[0], lambda wrt: predicted)[0](())
     counted = rows.run_values[:count] if rows.run_values.any() else slice(None)
@@ -66,8 +69,8 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
         ratios = squares / (counts - 2).clamp_min(1) + (RESOLUTION * data.scales.spread) ** 2 / hyper.variance
         ratios = ratios if search.profile else torch.ones_like(ratios)
         found = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)
-        checks = left_out_error(data, search.likelihood.observations, hyper, latent)
-        checks = (checks + (RESOLUTION * data.scales.spread) ** 2).nan_to_num(math.inf).reshape(-1).tolist()
+        errors = left_out_error(data, search.likelihood.observations, hyper, latent)
+        checks = (errors + (RESOLUTION * data.scales.spread) ** 2).nan_to_num(math.inf).reshape(-1).tolist()
         each = zip(numbers, ratios.reshape(-1), counts.reshape(-1).tolist(), checks, strict=True)
         for number, ratio, count, check in each:
             own = candidates[number].hyper

@@ -112,11 +112,11 @@ def borrow(hyper: Hyperparameters, data: TrainingData, rows: Observations, probe
     if not calibration.student_t:  # The variance was given, or the runs are too few to estimate one.
         ratios = ones if calibration == Calibration() else ratios.clamp_min(1)
     risks = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)
-    checks = left_out_error(data, rows[rows.layer.argsort(stable=True)] if rows.layer.any() else rows, hyper, latent)
+    checks = left_out_error(data, rows, hyper, latent, layered=True)
     scores = calibration.variance_factor * score(risks + floor, checks.nan_to_num(1.0) + floor)
-    (layer,) = latent.layers  # The boundaries' values at the runs would double its size.
+    (layer,) = latent.layers  # The runs' and the boundaries' values would treble its size.
     lean = layer.observed._replace(rows=[s._replace(known=None) for s in layer.observed.rows], mean=None)
-    latent = replace(latent, layers=(layer._replace(observed=lean),))
+    latent = replace(latent, layers=(layer._replace(observed=lean, values=None),))
     return Borrowed(
         hyper, latent, ratios.nan_to_num(1.0, 1.0), scores.nan_to_num(torch.inf, torch.inf).where(suits, torch.inf)
     )
@@ -129,11 +129,11 @@ def _resemblance(Y: Tensor, some: np.ndarray) -> Tensor:
     return (-gaps / gaps[some].flatten().quantile(NEAR).clamp(1e-12, 1 - LIKENESS)).exp()
 
 
-def weights_of(members: Sequence[Borrowed], rows: Observations) -> Tensor:
+def weights_of(members: Sequence[Borrowed], values: Tensor) -> Tensor:
     """`k` rows of weights. They are smoothed over outputs that resemble each other, or curves would have kinks."""
     scores = torch.stack([member.scores for member in members], -1)
     ratios, suits = scores / scores.amin(-1, keepdim=True), scores < torch.inf
-    near = _resemblance(rows.values.T, some := np.linspace(0, len(scores) - 1, min(len(scores), 256)).astype(int))
+    near = _resemblance(values.T, some := np.linspace(0, len(scores) - 1, min(len(scores), 256)).astype(int))
     logs = ratios.log().clamp_max(5)
     smoothed = (near @ logs[some] + 1e-9 * logs) / (near.sum(1, keepdim=True) + 1e-9)
     reserve = scores.new_tensor([1.0 if member.hyper.weight else 1e-12 for member in members])
@@ -159,4 +159,4 @@ def most_useful(members: Sequence[Borrowed], most: int) -> list[int]:
         chosen.append(int(totals.argmin()))
         best = with_each[chosen[-1]]
     first = [k for k in chosen if k in plain][:1] or sorted(plain, key=lambda k: logs[k].mean().item())[:1]
-    return list(dict.fromkeys(first + chosen))
+    return list(dict.fromkeys(first + chosen))[: max(most, 2)]

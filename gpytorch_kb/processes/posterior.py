@@ -38,7 +38,7 @@ class Layer(NamedTuple):
     root: Tensor
     basis: Tensor
     residual: Any
-    """Whitened, like `basis`. None, like `values`, for rows that are only planned."""
+    """Whitened, like `basis`. None for rows that are only planned."""
     shared: Tensor | None = None
     """The covariance of any errors that the rows share, beyond their `noise`."""
 
@@ -159,7 +159,7 @@ class Posterior(Process):
         """Matheron's rule: a draw from the prior, corrected by kriging what it leaves of the data."""
         draw, layers = self.prior.paths(shape), list[Layer]()
         for layer in self.layers:
-            gaps = layer.values - draw(layer.observed.rows)
+            gaps = self.values_in(layer) - draw(layer.observed.rows)
             gaps = gaps + (layer.noise + self.nugget * layer.observed.prior_variance).sqrt() * torch.randn_like(gaps)
             if layer.shared is not None:
                 root = torch.linalg.cholesky(layer.shared + torch.diag(1e-300 + 1e-12 * layer.shared.diagonal()))
@@ -169,6 +169,14 @@ class Posterior(Process):
             layers.append(layer._replace(residual=whiten(layer.root, gaps[..., None, :])[..., 0, :]))
         corrected = replace(self, layers=tuple(layers))
         return lambda rows: corrected.updated(self.prior.at(rows, mean=False)._replace(mean=draw(rows))).mean
+
+    def values_in(self, layer: Layer) -> Tensor:
+        """A posterior of one layer need not keep them."""
+        return (
+            self.prior.at(layer.observed.rows).mean + layer.residual @ layer.root.mT
+            if layer.values is None
+            else layer.values
+        )
 
     def squares(self) -> tuple[Tensor, Tensor]:
         """The whitened residuals' sum of squares, once the trend is estimated, and its degrees of freedom."""

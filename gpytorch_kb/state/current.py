@@ -149,10 +149,10 @@ class ModelState(State):
         self.stored.assign(members)
         return ModelState(data, self.stored)
 
-    def plus(self, *given: Any) -> ModelState:
+    def plus(self, X: Any, Y: Any, noise: Any, dY: Any, missing: bool = False) -> ModelState:
         """With further runs, from a user's inputs, outputs, noise and gradients."""
-        more = Runs.checked(*given[:4], self.X.shape[1], self.data.names, LABELS, *given[4:])
-        if given[2] is None:
+        more = Runs.checked(X, Y, noise, dY, self.X.shape[1], self.data.names, LABELS, missing)
+        if noise is None:
             more.variance.fill_(self.data.new_variance)
         return self.with_runs(more)
 

@@ -72,16 +72,20 @@ class Setting:
             self.noise if not isinstance(self.noise, Tensor) else own.variance if len(own.X) else self.noise[output]
         )
         # An emulator of a face is of one output, so shared GPs take samples as rows.
-        options = self.options | ({"samples": [None] * sum(hasattr(b, "y") for b in boundaries)} if shared else {})
+        options: dict[str, Any] = self.options | (
+            {"samples": [None] * sum(hasattr(b, "y") for b in boundaries)} if shared else {}
+        )
         with self.blaming(output):
-            runs = {"train_Yvar": variance, "train_dY": own.gradients, "missing": True}
+            runs: dict[str, Any] = {"train_Yvar": variance, "train_dY": own.gradients, "missing": True}
             return build_state(X, own.Y, boundaries, **runs, **options | (given or {}))
 
     def grouped(self, table: Table) -> list[Group]:
         """Outputs share if they are many and alike, and have the same exact boundaries and no stated noise."""
         count, groups = table.Y.shape[1], []
         covers = np.array([each.place >= 0 for each in self.known], bool).reshape(-1, count)
-        apart = covers[[bool(each.known.error) for each in self.known]].any(0) | callable(self.options.get("kernel"))
+        apart: Any = covers[[bool(each.known.error) for each in self.known]].any(0) | callable(
+            self.options.get("kernel")
+        )
         apart |= (self.noise > 0).cpu().numpy() if isinstance(self.noise, Tensor) else False
         if apart.sum() > MOST_APART:
             raise ValueError(
@@ -97,7 +101,7 @@ class Setting:
                 patterns(table, rest)  # Too many are refused at once.
                 lead = int(rest[representatives(table.Y[:, rest] if len(alone) else Y)[0]])
                 groups.append(Group(rest, lead, self.state_of(table, lead, True), True))
-        return groups
+        return sorted(groups, key=lambda group: group.outputs[0])
 
     def regrouped(self, table: Table, saved: Sequence[dict[str, Any]]) -> list[Group]:
         """From each group's `outputs`, its `lead` if they share, and any hyperparameters."""
@@ -209,11 +213,7 @@ class OutputsState(State):
         found = self.X.new_zeros(3, *self.output_shape)
         for outputs, part in self.parts():
             own = part.inferred("noise") if isinstance(part, Batch) else part.new_noise()
-            size = (
-                part.rows.values.abs().mean(-1).nan_to_num(1.0)
-                if isinstance(part, Batch)
-                else own.new_tensor(part.data.scales.spread)
-            )
+            size = part.sizes if isinstance(part, Batch) else own.new_tensor(part.data.scales.spread)
             for row, variance in zip(
                 found, (own, part.inferred("gradient_noise"), (RESOLUTION * size) ** 2 + 1e-200), strict=True
             ):

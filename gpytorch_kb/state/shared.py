@@ -23,8 +23,8 @@ from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Process
 from gpytorch_kb.state.current import ModelState
 
-BATCH_ENTRIES = 500_000
-"""Rows times outputs. Larger batches would only leave the cache."""
+BATCH_ENTRIES = 160_000
+"""Rows times outputs. Larger batches are no quicker, and fragment the memory."""
 KEPT_ENTRIES = 40_000_000
 """Rows times outputs times GPs."""
 MOST_MEMBERS, MOST_PATTERNS, PROBES = 8, 1000, 32
@@ -35,11 +35,11 @@ class Batch:
     outputs: np.ndarray
     data: TrainingData
     rows: Observations
+    """Their values are those of the first output only."""
     members: list[Borrowed]
-
-    @cached_property
-    def weights(self) -> Tensor:
-        return weights_of(self.members, self.rows)
+    weights: Tensor
+    sizes: Tensor
+    """Of each output's values."""
 
     @cached_property
     def process(self) -> Process:
@@ -108,7 +108,12 @@ def batches(
             if (lost := torch.stack([member.scores for member in found]).isinf().all(0)).any():
                 output = own[int(lost.nonzero()[0])]
                 raise ValueError(f'Output {output} has no one sign, which log_output=True needs. Leave it at "auto".')
-            yield Batch(own, data, replace(rows), found)  # A copy has not kept the boundaries' values.
+            first = replace(rows, values=rows.values[0].clone(), level=rows.level[0].clone())
+            yield Batch(
+                own, data, first, found, weights_of(found, rows.values), rows.values.abs().mean(-1).nan_to_num(1.0)
+            )
+    for each in known:
+        each.forget()
 
 
 def pooled(
@@ -126,7 +131,7 @@ def pooled(
             scaled = {name: ratio * hyper.values[name] for name in hyper.values.keys() & {"outputscale", *NOISES}}
             members.append(replace(hyper.updated(**scaled), weight=1.0))
     alike = patterns(table, outputs)[0]
-    trial = next(batches(table, alike[spread_over(len(alike), 128)], known, lead, members)).members
+    trial = [*batches(table, alike[spread_over(len(alike), 128)], known, lead, members)][0].members
     most = min(MOST_MEMBERS, max(2, KEPT_ENTRIES // max(len(lead.data.observations) * len(outputs), 1)))
     chosen = [members[k] for k in most_useful(trial, most if lead.stored.options.average else 1)]
     return chosen if lead.stored.options.average or len(chosen) == 1 else [replace(chosen[0], weight=0.0), *chosen[1:]]
