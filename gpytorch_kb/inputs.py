@@ -14,8 +14,13 @@ from torch import Tensor
 ArrayLike = Any
 Column = int | str
 Names = tuple[str, ...] | None
-Wrt = tuple[int, ...]
-"""The columns differentiated, sorted: `()` is the value and `(0, 0)` a curvature."""
+Wrt = tuple[Any, ...]
+"""The columns differentiated, sorted: `()` is the value and `(0, 0)` a curvature. See also `across`."""
+
+
+def across(wrt: Wrt) -> tuple[int, ...]:
+    """`((1, 2, 3),)` stands for the slope in each of those columns in turn, which no boundary may fix."""
+    return wrt[0] if wrt and type(wrt[0]) is tuple else ()
 
 
 def as_array(data: ArrayLike, name: str) -> np.ndarray:

@@ -182,7 +182,9 @@ class KnownBoundaryGP(ExactModel):
 
     def predict_gradient(self, X: ArrayLike, full_cov: bool = False) -> Prediction:
         """Predict the gradient at `m x d` points: `m x d` moments, or `m x k x d`. A covariance is `md x md`."""
-        return self._predict(X, [(column,) for column in range(self.state.data.boundaries.dim)], full_cov)
+        fixed = sorted({column for boundary in self.boundaries for column in boundary.fixed})
+        free = tuple(column for column in range(self.state.X.shape[1]) if column not in fixed)
+        return self._predict(X, [*((column,) for column in fixed), *[(free,)] * bool(free)], full_cov)
 
     @outside_inference_mode
     def condition_on_observations(  # type: ignore[override]

@@ -17,6 +17,8 @@ TILING = int((STEPS * POINTS * LINES < 1).sum()) - 1
 """The longest step at which the lines do not overlap."""
 MOST_NOISE, MOST_RARE_NOISE = 3e-3, 3e-5
 """Shares of the function's range, above which roughness on most lines, or on just one, is real detail."""
+MOST_SURVEYED = 5000
+"""Columns, times the numbers in a row."""
 NODES = torch.arange(-2, 3, dtype=torch.float64)
 TO_POLYNOMIAL = torch.linalg.vander(NODES).inverse()
 
@@ -50,6 +52,9 @@ class Differences:
         self.probes = on.repeat(LINES, 1)
         self.probes[:, free] = (lower + unit * self.width)[:, free]
         along = STEPS.to(box)[:, None, None] * torch.arange(POINTS).to(box)
+        free = [free[k] for k in range(0, len(free), 1 + len(free) * len(on) // MOST_SURVEYED)]
+        self.columns = free
+        """Those surveyed. Among very many, a few stand for the rest."""
         lines = self.probes.repeat(len(free), len(STEPS), POINTS, 1, 1).transpose(2, 3)
         for line, j in zip(lines, free, strict=True):
             line[..., j] = lower[j] + (unit[:, j, None] * (1 - along[..., -1:]) + along) * self.width[j]
@@ -61,6 +66,8 @@ class Differences:
         self.range = (finite.max() - finite.min()).item() if len(finite) else math.nan
         self.sees_slopes = len(finite.unique()) > POINTS  # Else rounding has hidden them.
         self.noise, self._roughness = _noise_and_roughness(table / self.range)
+        others = sorted({*range(len(on))} - {*free})
+        self._roughness[others] = self._roughness[free].amax(0) if free else self.noise
 
     def _best(self, order: int) -> tuple[Tensor, Tensor]:
         """Each column's step for `order` nested differences, and its error as a share of the range, on a unit box."""

@@ -101,6 +101,15 @@ class KnownFunction:
             values = self._recall(rows) if remember else self._run(self._callable, rows, rows.shape[:1]).detach()
         return self.require_finite(values, rows, bool(wrt))[inverse].view(X.shape[:-1])
 
+    def slopes(self, X: Tensor, wrt: Wrt, columns: tuple[int, ...], box: Tensor, free: list[int]) -> Tensor:
+        """The slope of the derivative `wrt` in each of the columns, as a leading dimension. They have no gradient."""
+        if self._callable is None or X.numel() == 0:
+            return torch.stack([self(X, tuple(sorted((*wrt, column))), box, free) for column in columns])
+        with torch.inference_mode(False), torch.no_grad():
+            rows, inverse = _distinct(X.detach().reshape(-1, X.shape[-1]).clone())
+            slopes = self.require_finite(self._slopes(rows, wrt, list(columns), box, free, 0, None), rows, True)
+        return slopes[inverse].T.unflatten(1, X.shape[:-1])
+
     def error(self, wrt: Wrt) -> float:
         """A generous bound on what differencing costs the derivative `wrt`, once that has been taken."""
         if self._surveyed is None or self._surveyed[1].isdisjoint(wrt) or (self._gradient and len(wrt) == 1):
@@ -186,10 +195,11 @@ class KnownFunction:
             if ((box - last[0].box).abs() <= reach).all():
                 return last
 
-        def gradients(rows: Tensor) -> Tensor:
+        def gradients(rows: Tensor, free: list[int] = free) -> Tensor:
             return self._run(self._gradient, rows, rows.shape)[:, free] @ (box[1] - box[0])[free]
 
         differences = Differences(self._values if self._gradient is None else gradients, box, free, X[0])
+        everything, free = free, differences.columns
         probes, untraced = differences.probes, set(free)
         if self.is_traceable and math.isfinite(differences.range):
             traced = _autograd(self._trace(probes), (), probes)[:, free]
@@ -198,6 +208,7 @@ class KnownFunction:
             gaps = (traced - found.view_as(traced)).abs() - 1e-5 * traced.abs().nan_to_num(0.0, 0.0).amax(0)
             wrong = (gaps > X.new_tensor([differences.error((j,)) / 2 for j in free])).any(0) & differences.sees_slopes
             untraced = set(itertools.compress(free, wrong | gaps.isnan().all(0)))
+        untraced |= set(everything).difference(free) if untraced else set()
         self._surveyed = (differences, untraced) if math.isfinite(differences.range) else None  # A fault may pass.
         return differences, untraced
 
@@ -221,7 +232,7 @@ class KnownFunction:
             distinct, inverse = _distinct(stencil)
             return self._derivative(distinct, wrt, box, free, order)[inverse]
 
-        for rows, k in (part.T for part in (~slopes.isfinite()).nonzero().split(20_000)):
+        for rows, k in (part.T for part in (~slopes.isfinite()).nonzero().split(min(20_000, 1_000_000 // X.shape[1]))):
             slopes[rows, k] = self._survey(X, box, free)[0].slopes(lower, X[rows], chosen[k], box, order)
         return slopes
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries.boundary import KnownBoundary
 from gpytorch_kb.boundaries.layout import Layout
-from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.jets import Remembered
 
 Function = Callable[[Tensor, Wrt], Tensor]
@@ -72,12 +72,22 @@ class BoundarySet:
 
     def known(self, X: Tensor, wrt: Wrt, limits: Tensor | None = None, remember: bool = False) -> Tensor:
         """The `... x n x (1 + J)` values that the boundaries give at points `X`, with 0 for the point itself."""
-        calls, order = self._plan(wrt, by_boundary=True)
+        columns = across(wrt)
+        calls, order = self._plan(() if columns else wrt, by_boundary=True)
         values, shape = [], (-1, *[1] * (X.ndim - 1), self.dim)
         for boundary, needed, moved, places in calls[1:]:
             points = torch.where(moved.view(shape), places.view(shape), X)
-            values.append(known_on(boundary, points, needed, self.limits if limits is None else limits, remember))
-        own = torch.zeros_like(values[0][:1]) if values else X.new_zeros(1, *X.shape[:-1])
+            box = self.limits if limits is None else limits
+            if columns:  # A jet's slopes are `c x b x n x (1 + J)`.
+                slopes = boundary.function.slopes(points, needed, columns, box, _free(boundary, X))
+                values.append(slopes.transpose(0, 1).reshape(len(points), len(columns), -1, len(X)))
+            else:
+                values.append(known_on(boundary, points, needed, box, remember))
+        own = (
+            torch.zeros_like(values[0][:1])
+            if values
+            else X.new_zeros(1, *[len(columns), 1] * bool(columns), *X.shape[:-1])
+        )
         return torch.cat([own, *values])[order].movedim(0, -1)
 
     def jet(self, X: Tensor, present: Known | None = None, **options: Any) -> Known:
@@ -115,4 +125,8 @@ class BoundarySet:
 
 def known_on(boundary: KnownBoundary, X: Tensor, wrt: Wrt, box: Tensor, remember: bool = False) -> Tensor:
     """The derivative `wrt` of a boundary's function, along the boundary, at points on it."""
-    return boundary.function(X, wrt, box, sorted({*range(X.shape[-1])} - boundary.fixed.keys()), remember)
+    return boundary.function(X, wrt, box, _free(boundary, X), remember)
+
+
+def _free(boundary: KnownBoundary, X: Tensor) -> list[int]:
+    return [column for column in range(X.shape[-1]) if column not in boundary.fixed]

@@ -14,7 +14,7 @@ from torch import Tensor
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.inputs import Names, column_label
 
-MOST_RUNS = 300
+MOST_RUNS, MOST_SWAPPED = 300, 60
 
 
 def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
@@ -22,7 +22,7 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
     rows = observed.any(1).nonzero()[:MOST_RUNS, 0]
     cells = ((runs.X[rows] - runs.X[:1]) / width / 0.03).round().cpu().numpy() + 0.0
     rows = rows[np.unique(cells, axis=0, return_index=True)[1]]  # A tight cluster counts as one run.
-    if len(rows) < 5:
+    if len(rows) < 5 or runs.X.shape[1] > 10 * len(rows):  # Then no run has a neighbour.
         return
     X, Y, gradients = runs.X[rows], runs.Y[rows], runs.gradients[rows]
     neighbours = torch.cdist(X / width, X / width).argsort(1)[:, 1 : min(X.shape[1] + 1, len(X) // 2) + 1]
@@ -61,7 +61,7 @@ def _finding(steps: Tensor, changes: Tensor, slopes: Tensor, columns: list[int],
         return ""
 
     repairs = []  # The misfit that each leaves, and what it found.
-    for (i, a), (j, b) in itertools.combinations(enumerate(columns), 2):
+    for (i, a), (j, b) in itertools.combinations(enumerate(columns), 2) if len(columns) <= MOST_SWAPPED else ():
         swapped = unexplained(steps[:, a] * slopes[:, b] + steps[:, b] * slopes[:, a])
         left = (misfit + parts[:, i] + parts[:, j] - swapped).square().sum()
         repairs.append((left, f"columns {_name(a, names)} and {_name(b, names)} seem to be swapped"))

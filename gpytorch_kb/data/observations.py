@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -14,10 +16,10 @@ from torch import Tensor
 from gpytorch_kb.boundaries.agreement import GROSS_DISAGREEMENT, disagrees
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.boundaries.projected import BoundarySet, known_on, without
-from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.data.runs import Runs, is_reducible, require_few_rows
 from gpytorch_kb.data.scales import Scales
-from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.kernels.rows import Rows, Segment, restrict, shared
+from gpytorch_kb.inputs import Wrt, across
+from gpytorch_kb.kernels.rows import Rows, Segment, restrict
 from gpytorch_kb.processes.posterior import Posterior, as_posterior
 from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Process
@@ -36,8 +38,10 @@ class Observations:
 
     boundaries: BoundarySet
     wrts: tuple[Wrt, ...]
+    sites: Tensor
+    """The `P x d` points at which anything was observed."""
     kind: Tensor
-    points: Tensor
+    site: Tensor
     values: Tensor
     variance: Tensor
     """NaN where it is to be inferred."""
@@ -60,8 +64,11 @@ class Observations:
     def __getitem__(self, chosen: Tensor) -> Observations:
         if chosen.dtype == torch.bool and chosen.all():
             return self
-        names = [field.name for field in fields(self)[2:] if field.name != "points"]
-        return replace(self, points=self.points[chosen], **{name: getattr(self, name)[..., chosen] for name in names})
+        return replace(self, **{field.name: getattr(self, field.name)[..., chosen] for field in fields(self)[3:]})
+
+    @property
+    def points(self) -> Tensor:
+        return self.sites[self.site]
 
     @property
     def from_gradients(self) -> Tensor:
@@ -84,13 +91,42 @@ class Observations:
     def segments(self, longest: int) -> Rows:
         """The rows in pieces of at most `longest`. Pieces at the same points hold the same tensor."""
         segments: list[Segment] = []
-        counts = self.kind.bincount(minlength=len(self.wrts)).tolist()
-        for wrt, points in zip(self.wrts, self.points.split(counts), strict=True):
-            for piece in points.tensor_split(-(-len(points) // longest)) if len(points) else ():
-                segments.append(Segment(shared(piece, segments), wrt))
+        held: dict[bytes, Tensor] = {}
+        each = zip(self.wrts, self.site.split(self.kind.bincount(minlength=len(self.wrts)).tolist()), strict=True)
+
+        def run_of(item: tuple[Wrt, Tensor]) -> Any:
+            free = len(item[0]) == 1 and item[0][0] not in self.boundaries.fixed_columns
+            return item[1].cpu().numpy().tobytes() if free else item[0]
+
+        for _, group in itertools.groupby(((wrt, site) for wrt, site in each if len(site)), run_of):
+            wrts, (site, *others) = zip(*group, strict=True)
+            wrt = (tuple(own[0] for own in wrts),) if others else wrts[0]
+            for piece in site.tensor_split(1 if others else -(-len(site) // longest)):
+                points = self.sites[piece]
+                segments.append(Segment(held.setdefault(points.cpu().numpy().tobytes(), points), wrt))
         return with_known(segments, self.boundaries)
 
-    def assimilated(self, process: Process, values: Tensor, noises: Tensor, shared: Tensor | None) -> Posterior:
+    @cached_property
+    def span(self) -> Tensor | None:
+        """For a `Reduction`, if one would save at least half of the slopes: a basis of the points' differences."""
+        if not len(self) or not (columns := list(across(self.rows[-1].wrt))) or self.variance[self.kind > 0].any():
+            return None
+        points, derived = self.sites[self.site.unique()][:, columns], {c for s in self.rows[:-1] for c in s.wrt}
+        if not is_reducible(len(points), len(columns)) or not derived.issubset(self.boundaries.fixed_columns):
+            return None
+        width = self.boundaries.limits.diff(dim=0)[:, columns]
+        _, sizes, directions = torch.linalg.svd((points - points[:1]) / width, full_matrices=False)
+        return (directions[: max(1, int((sizes > 1e-13 * sizes[0]).sum()))] * width).T
+
+    @property
+    def reduced_size(self) -> int:
+        return len(self) - (
+            0 if self.span is None else (len(self.span) - self.span.shape[1]) * len(self.rows[-1].points)
+        )
+
+    def assimilated(
+        self, process: Process, values: Tensor, noises: Tensor, shared: Tensor | None, span: Tensor | None
+    ) -> Posterior:
         """Condition a process on these rows: those away from the boundaries, those beside them, and spare samples.
 
         Beside a boundary the prior variance is tiny, so a solver's small error would pass for a huge slope.
@@ -98,6 +134,10 @@ class Observations:
         kind get the largest error as a standard deviation.
         """
         posterior, layers = as_posterior(process), self.layer
+        may_reduce = span is not None and not posterior.layers
+        if may_reduce and (reduced := posterior.given_reduced(posterior.at(self.rows), values, noises, span)):
+            return reduced
+        require_few_rows(len(self) + posterior.size)
         for layer in layers.unique().tolist():
             if len(part := self[chosen := layers == layer]):
                 moments, noise = posterior.at(part.rows), noises[chosen]
@@ -124,50 +164,38 @@ class RepeatsDiffer(ValueError):
 
 def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations:
     layout, levels = boundaries.layout, torch.nn.functional.pad(runs.Y, (0, 1), value=torch.nan)
-    numbers = torch.arange(len(runs.X), device=runs.X.device)
-    groups: dict[Wrt, list[tuple[Tensor, ...]]] = defaultdict(list)
+    tables = [runs.X, *(extra.X for extra in runs.derivatives), *(samples.X.to(runs.X) for samples in layout.samples)]
+    sites, groups = torch.cat(tables), defaultdict[Wrt, list[tuple[Tensor, ...]]](list)
+    numbers, *others = torch.arange(len(sites), device=sites.device).split([*map(len, tables)])
 
-    def add(wrt: Wrt, X: Tensor, values: Tensor, variance: Tensor, run: Any = None, source: int = -1) -> None:
-        none = numbers.new_full(values.shape, -1)
-        order = torch.from_numpy(np.random.default_rng(0).permutation(len(X))) if source >= 0 else none
-        spare = order.to(none) >= FITTED_SAMPLES * max(4, boundaries.dim)
-        groups[wrt].append(
-            (X, values, variance, none if run is None else run, none + 1 + source, spare, torch.arange(len(X)).to(none))
-        )
+    def add(wrt: Wrt, site: Tensor, values: Tensor, variance: Tensor, source: int = -1) -> None:
+        none, place = torch.full_like(site, -1), torch.arange(len(site), device=site.device)
+        order = place[np.random.default_rng(0).permutation(len(site))] if source >= 0 else none
+        run, spare = site if site is numbers else none, order >= FITTED_SAMPLES * max(4, boundaries.dim)
+        groups[wrt].append((site, values, variance, run, none + 1 + source, spare, place))
 
-    add((), runs.X, runs.Y, runs.variance, numbers)
-    for column in (~runs.gradients.isnan()).any(0).nonzero().flatten().tolist():
-        add((column,), runs.X, runs.gradients[:, column], torch.zeros_like(runs.Y), numbers)
+    add((), numbers, runs.Y, runs.variance)
+    columns = (~runs.gradients.isnan()).any(0).nonzero().flatten().tolist()
+    for column in sorted(columns, key=lambda column: column not in boundaries.fixed_columns):
+        add((column,), numbers, runs.gradients[:, column], torch.zeros_like(runs.Y))
     for extra in runs.derivatives:
-        add(extra.wrt, extra.X, extra.values, extra.variance)
+        add(extra.wrt, others.pop(0), extra.values, extra.variance)
     for number, samples in enumerate(layout.samples):
         y = samples.y.to(runs.Y)
-        add((), samples.X.to(y), y, torch.full_like(y, torch.nan if samples.error else 0.0), source=number)
-    parts = []
+        add((), others.pop(0), y, torch.full_like(y, torch.nan if samples.error else 0.0), number)
+    parts, widths = [], scales.width.tolist()
     for kind, (wrt, found) in enumerate(groups.items()):
-        points, values, variance, run, source, spare, place = (torch.cat(column) for column in zip(*found, strict=True))
+        site, values, variance, run, source, spare, place = (torch.cat(column) for column in zip(*found, strict=True))
+        points, typical = sites[site], scales.spread / math.prod(widths[column] for column in wrt)
         offset = _offset_from_known(points, values, variance, wrt, layout, scales)
-        typical = scales.of_derivative(wrt)
         keep = ~values.isnan() & (offset > 0)
         values = _merge_repeats(points, values, keep & (variance == 0), keep, typical)
-        floor = torch.full_like(values, (RESOLUTION * typical) ** 2)
+        floor, variance = torch.full_like(values, (RESOLUTION * typical) ** 2), variance.masked_fill(source >= 0, 0.0)
         beside = offset < min(BESIDE, 4 * BESIDE / max(1, len(layout.boundaries)))
         kinds, level = torch.full_like(run, kind), levels[run].where(bool(wrt) & keep, values)
-        columns = (
-            kinds,
-            points,
-            values,
-            variance.masked_fill(source >= 0, 0.0),
-            floor,
-            run,
-            beside,
-            level,
-            source,
-            spare,
-            place,
-        )
-        parts.append([column[keep] for column in columns])
-    return Observations(boundaries, tuple(groups), *(torch.cat(column) for column in zip(*parts, strict=True)))
+        parts.append((keep, kinds, site, values, variance, floor, run, beside, level, source, spare, place))
+    keep, *joined = (torch.cat(column) for column in zip(*parts, strict=True))
+    return Observations(boundaries, tuple(groups), sites, *joined)[keep]
 
 
 def _offset_from_known(
@@ -181,6 +209,8 @@ def _offset_from_known(
         offset = boundary.offset(points, scales.width) + 1e-100 * (not boundary.exact)  # Samples leave gaps.
         nearest = nearest.minimum(offset)
         on = ((offset == 0) & ~values.isnan() & ~variance.isnan()).nonzero()[:, 0]
+        if not len(on):
+            continue
         known = known_on(boundary, points[on], without(wrt, boundary.wrt), scales.bounds)
         # Slopes can be far above their typical size, and may have been differenced.
         gaps = ((values[on] - known).abs() - boundary.function.error(without(wrt, boundary.wrt))).clamp_min(0)

@@ -28,6 +28,20 @@ from gpytorch_kb.inputs import (
 MAX_ROWS = 20_000
 
 
+def is_reducible(points: int, columns: int) -> bool:
+    """Whether slopes in this many columns are worth a `Reduction`, which may need room for a few ridges too."""
+    return columns >= 2 * points + 8
+
+
+def require_few_rows(rows: float) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(
+            f"There are {rows:,.0f} observed values and derivatives, past the limit of {MAX_ROWS:,}. Use a subset, or "
+            "BoundaryAdjustedKernel and KnownBoundaryMean in a variational GP. Complete, exact gradients count as at "
+            "most one slope per run, under the default or the RBF kernel."
+        )
+
+
 class Derivatives:
     """Observations of one derivative, of any order, at any sites.
 
@@ -77,11 +91,8 @@ class Runs:
     def __post_init__(self) -> None:
         observed = (self.Y, self.gradients, *(extra.values for extra in self.derivatives))
         rows = sum(int((~values.isnan()).sum()) for values in observed)
-        if rows > MAX_ROWS:
-            raise ValueError(
-                f"There are {rows:,} observed values and derivatives, past the limit of {MAX_ROWS:,}. Use a subset, or "
-                "BoundaryAdjustedKernel and KnownBoundaryMean in a variational GP."
-            )
+        slopes, dim = int((~self.gradients.isnan()).sum()), self.X.shape[1]
+        require_few_rows(rows - slopes * (1 - len(self.X) / dim) * is_reducible(len(self.X), dim))
 
     @classmethod
     def checked(

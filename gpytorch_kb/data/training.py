@@ -23,6 +23,7 @@ from gpytorch_kb.inputs import Names, Wrt
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.trend import Trend
 
+WIDE = 1500
 DEGREES = {"auto": 0, "constant": 0, "linear": 1}
 
 
@@ -145,6 +146,11 @@ class TrainingData:
         rows = self.observations
         sloped = len(rows) > 0 and (rows.kind > 0).all() and not len(self.samples.levels)
         return bool(sloped) and self.trend.degree >= 0
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether there are so many slopes that only the GPs that can reduce them are affordable."""
+        return len(self.observations) > WIDE and self.observations.span is not None
 
     @property
     def orders(self) -> list[Wrt]:

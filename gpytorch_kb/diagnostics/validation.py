@@ -74,9 +74,10 @@ def _of_member(member: Any, data: TrainingData, rows: Observations, groups: Tens
     noise = torch.cat([layer.noise for layer in member.latent.layers])
     mean, variance = values - errors, (variances - noise).clamp_min(0)
     variance = variance * member.factors[:, None] if hasattr(member, "factors") else variance
+    mean, variance = mean[..., rows.kind == 0], variance[..., rows.kind == 0]
     if member.hyper.is_plain:
         return mean, variance
-    value, slope = member.hyper.output(data).raw(Segment(rows.points), lambda wrt: mean)
+    value, slope = member.hyper.output(data).raw(Segment(rows[rows.kind == 0].points), lambda wrt: mean)
     return value(()), variance * slope(()).square()
 
 
@@ -90,18 +91,20 @@ def _of_runs(part: Any, X: Tensor, exact: Tensor) -> Tensor:
         members, observations, weights = part.members, part.rows, part.weights.T
     if not (latent := members[0].latent).layers or latent.size <= len(latent.trend.covariance):
         raise ValueError(_TOO_FEW)
-    rows, numbers = observations[observations.layer.argsort(stable=True)], torch.arange(len(X), device=X.device)
-    place = np.unique(torch.cat([X, rows.points]).cpu().numpy() + 0.0, axis=0, return_inverse=True)[1]
-    of_run, of_row = torch.from_numpy(place).to(numbers).split([len(X), len(rows)])
+    rows = observations if latent.layers[0].reduction else observations[observations.layer.argsort(stable=True)]
+    numbers = torch.arange(len(X), device=X.device)
+    place = np.unique(rows.sites.cpu().numpy() + 0.0, axis=0, return_inverse=True)[1]
+    of_run, of_row = (torch.from_numpy(place).to(numbers)[own] for own in (numbers, rows.site))
     # A derivative that was given apart from the runs goes with a run at its point, if there is one.
     run_there = (len(X) + torch.arange(len(place)).to(numbers)).scatter(0, of_run, numbers)
     groups = rows.run.where(rows.run >= 0, run_there[of_row])
     each, spreads = map(torch.stack, zip(*(_of_member(m, part.data, rows, groups) for m in members), strict=True))
     means = (weights[..., None] * each).sum(0)
     variances = (weights[..., None] * (spreads + (each - means).square())).sum(0)
+    rows = rows[rows.kind == 0]
     repeated = exact & (of_run[exact].bincount(minlength=len(place))[of_run] > 1)
     own, found = (
-        (rows.kind == 0) & (rows.run >= 0) & ~repeated[rows.run],
+        (rows.run >= 0) & ~repeated[rows.run],
         X.new_full((2, *means.shape[:-1], len(X)), torch.nan),
     )
     found[..., rows.run[own]] = torch.stack([means, variances])[..., own]

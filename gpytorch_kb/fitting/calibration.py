@@ -34,9 +34,9 @@ def conditioned(search: Search, hyper: Hyperparameters) -> Posterior:
     data, rows, output = search.likelihood.data, search.likelihood.observations, hyper.output(search.likelihood.data)
     values, gains = hyper.latent(rows, rows.rows, output)
     prior = Posterior(hyper.prior(data, hyper.variance, output), nugget=FIT_NUGGET)
-    return prior.given(
-        prior.at(rows.rows), values, hyper.noise(data, rows) * gains**2, hyper.shared_errors(rows, gains)
-    )
+    moments, noise = prior.at(rows.rows), hyper.noise(data, rows) * gains**2
+    reduced = prior.given_reduced(moments, values, noise, hyper.span(rows))
+    return reduced or prior.given(moments, values, noise, hyper.shared_errors(rows, gains))
 
 
 def left_out_error(
@@ -46,8 +46,12 @@ def left_out_error(
     weights, precision = latent.precision()
     if not (count := int((rows.kind == 0).sum())):
         return weights.new_ones(weights.shape[:-1])
-    predicted = latent.layers[0].values - weights / precision.diagonal(dim1=-2, dim2=-1)
-    predicted = (predicted[..., rows.layer.argsort(stable=True).argsort()] if layered else predicted)[..., :count]
+    predicted = latent.layers[0].values[..., : weights.shape[-1]] - weights / precision.diagonal(dim1=-2, dim2=-1)
+    predicted = (
+        predicted[..., rows.layer.argsort(stable=True).argsort()]
+        if layered and not latent.layers[0].reduction
+        else predicted
+    )[..., :count]
     if not hyper.is_plain:
         predicted = hyper.output(data).raw(rows.rows[0], lambda wrt: predicted)[0](())
     counted = rows.run_values[:count] if rows.run_values.any() else slice(None)

@@ -33,11 +33,17 @@ SCARCE = 12
 
 def _stages(observations: Observations) -> list[Observations]:
     """Growing random subsets of the points, then all of them."""
-    stages, size = [], max(SCREENING_ROWS, 12 * observations.boundaries.dim)
-    while 1.6 * size < len(observations):
-        _, point = observations.points.unique(dim=0, return_inverse=True)
-        luck = torch.from_numpy(np.random.default_rng(0).random(len(point))).to(point.device)[point]
-        stages.append(observations[luck <= luck.kthvalue(size).values])
+    stages, rows = [], observations.reduced_size
+    size = max(
+        SCREENING_ROWS, 12 * (observations.boundaries.dim if observations.span is None else observations.span.shape[1])
+    )
+    while 1.6 * size < rows:
+        _, point = observations.sites.unique(dim=0, return_inverse=True)
+        luck = torch.from_numpy(np.random.default_rng(0).random(len(observations))).to(point.device)[
+            point[observations.site] % len(observations)
+        ]
+        share = (size / rows) ** (1 if observations.span is None else 0.5)
+        stages.append(observations[luck <= luck.kthvalue(round(share * len(luck))).values])
         size *= 3
     return [*stages, observations]
 
@@ -122,7 +128,10 @@ class _Fit:
         if not math.isfinite(members[0].risk):
             raise FloatingPointError("No GP could be fitted to these data. Check them for extreme values.")
         rows = max(1, int((self.data.fitted_observations.source < 0).sum())) if members[0].unknowns else math.inf
-        hypers = humbled(members, self.data.scales, rows)
+        hypers = [
+            hyper.updated(lengthscale=hyper.values["lengthscale"] * hyper.values.get("reach", 1), reach=None)
+            for hyper in humbled(members, self.data.scales, rows)
+        ]
         # A later run may not suit a map of the output, as a negative one does not suit a logarithm.
         reserve = [replace(hyper, weight=0.0) for hyper in others if hyper.is_plain][:1]
         return hypers if any(hyper.is_plain for hyper in hypers) else hypers + reserve
@@ -132,11 +141,11 @@ class _Fit:
         first, *later = _stages(self.data.fitted_observations)
         search = self.search(first)
         found = self.contest(search, self.starts(search, self.announced), True, EVALUATIONS, 1.0)
-        members = self.kept(found, len(self.data.fitted_observations))
+        members = self.kept(found, self.data.fitted_observations.reduced_size)
         for rows in later:
-            search, few = self.search(rows), len(rows) < 1000
+            search, few = self.search(rows), rows.reduced_size < 800
             members = [self.prepared(search, member) for member in members]
-            members = self.kept(self.contest(search, members, few, 20 if few else 8, 0.2), len(rows))
+            members = self.kept(self.contest(search, members, few, 20 if few else 8, 0.2), rows.reduced_size)
         return members, [candidate.hyper for candidate in sorted(found, key=lambda c: c.score)]
 
     def warm(self, present: Sequence[Hyperparameters]) -> list[Candidate]:
@@ -154,7 +163,7 @@ class _Fit:
             found += [c._replace(hyper=c.hyper.updated(sceptical=c.hyper.box.new_ones(1))) for c in rivals]
             noises = NOISES & min(found, key=lambda c: c.score).hyper.values.keys()
             found = [c for c in found if NOISES & c.hyper.values.keys() == noises]
-        return self.finished(self.kept(found, len(self.data.fitted_observations)), others)
+        return self.finished(self.kept(found, self.data.fitted_observations.reduced_size), others)
 
     def without_enough_runs(self) -> list[Hyperparameters]:
         """The rows cannot identify a variance, so the boundaries' samples give the scale and the lengthscales."""

@@ -31,6 +31,7 @@ from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.process import VARIANCE_FLOOR, Process
 from gpytorch_kb.processes.trend import Trend
 
+DIRECTIONS = 6
 UNBOUNDED = 1e8
 """The factor on a variance that the data say nothing about."""
 NOISES = frozenset({"noise", "gradient_noise", "sample_noise"})
@@ -117,6 +118,11 @@ def declarations(scales: Scales) -> dict[str, Hyperparameter]:
         # A radial kernel's oblique direction, per width; the logits of the ANOVA kernel's shares.
         "ridge": Hyperparameter(width, False, (-50, 50), 0.5, StudentT(3, 0.5)),
         "importance": Hyperparameter(width, False, (-14, 6), 2.0, Shared(-1, 3)),
+        # Further directions, per width, in which the gradients mostly lie, and how quickly it changes along each.
+        "directions": Hyperparameter(width.repeat(DIRECTIONS)),
+        "sharpness": Hyperparameter(one.repeat(DIRECTIONS), True, (-12, 3), 1.0, StudentT(1, 3)),
+        # A factor on every lengthscale, by which a search moves very many at once.
+        "reach": Hyperparameter(one, True, (-6, 6), 2.0, neutral=1.0),
         # 1 if the trend has a plane.
         "plane": Hyperparameter(one),
         # As for BoxCox.
@@ -216,6 +222,10 @@ class Hyperparameters:
         values, width = {name: value[..., None, :] for name, value in self.values.items()}, self.box[1] - self.box[0]
         transform, departure = output = output or self.output(data)
         data = self.told(data)
+        if "directions" in values:
+            values["ridge"] = self.values["directions"].unflatten(-1, (DIRECTIONS, -1)) * values["sharpness"].mT
+        if "reach" in values:
+            values["lengthscale"] = values["lengthscale"] * values["reach"]
         if "ridge" in values:
             values["ridge"] = values["ridge"] / width
         if isinstance(self.kernel, str):
@@ -248,6 +258,11 @@ class Hyperparameters:
             noise = noise + self.values["sample_noise"] * (observations.source >= 0)
         return noise + observations.floor
 
+    def span(self, observations: Observations) -> Tensor | None:
+        """`Observations.span`, if the slopes are exact and the other rows' errors independent."""
+        shared = any(samples.error for samples in observations.boundaries.layout.samples)
+        return None if shared or "gradient_noise" in self.values else observations.span
+
     def shared_errors(self, observations: Observations, gains: Any) -> Tensor | None:
         """The `... x N x N` latent covariance of the errors in samples, if they have any."""
         found: Any = None
@@ -262,7 +277,7 @@ class Hyperparameters:
         """The `... x N` latent values of the rows, and their changes per unit of the raw ones."""
         if self.is_plain:
             return observations.values, 1.0
-        sizes = [segment.points.shape[-2] for segment in rows]
+        sizes = [segment.size for segment in rows]
         parts = map(output.latent, rows, observations.values.split(sizes, -1), observations.level.split(sizes, -1))
         values, gains = zip(*parts, strict=True)
         return join(values, -1, 1), join(gains, -1, 1)
@@ -284,7 +299,9 @@ class Hyperparameters:
         if not (one_sign and math.isfinite((values * gains).sum())):
             return None
         noise = self.noise(data, observations) * gains**2
-        return observations.assimilated(onto, values, noise, self.shared_errors(observations, gains))
+        return observations.assimilated(
+            onto, values, noise, self.shared_errors(observations, gains), self.span(observations)
+        )
 
     def process(self, data: TrainingData, latent: Posterior, centre: Posterior | None = None) -> Process:
         """The simulator's process, from the latent one."""

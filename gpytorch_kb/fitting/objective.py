@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.data.observations import RESOLUTION, Observations
+from gpytorch_kb.data.runs import require_few_rows
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
 from gpytorch_kb.kernels.rows import join
 from gpytorch_kb.processes.gaussian import density_terms, places
 from gpytorch_kb.processes.prior import Prior
+from gpytorch_kb.processes.reduction import reduction
 
 TILE = 300
 """Covariance tiles of this side stay in the cache."""
@@ -68,12 +70,25 @@ class Likelihood:
             basis = basis * squared_norms.where(squared_norms > 0, 1.0).rsqrt()
         latent, gains = hyper.latent(observations, self.rows, output) if values is None else (values, 1.0)
         noise = (hyper.noise(self.data, observations) if noise is None else noise) * gains**2 / variance[..., None]
+        columns = join([(latent - mean)[..., None], basis], -1)
+        if reduced := reduction(prior, rows, hyper.span(observations), None):
+            (inside, outside), rows = reduced.split(columns.mT), reduced.rows
+            columns, noise = inside.mT, reduced.noise(noise)
+        else:
+            require_few_rows(len(observations))
         tiles = prior.tiles([(first, second) for i, first in enumerate(rows) for second in rows[: i + 1]], None)
         if (shared := hyper.shared_errors(observations, gains)) is not None:
             shared = shared / variance[..., None, None]
             tiles = [tile + shared[..., r, c] for tile, (r, c) in zip(tiles, places(tiles), strict=True)]
-        columns, round_off = join([(latent - mean)[..., None], basis], -1), prior.kernel.round_off(rows)
+        round_off = 0.0 if reduced else prior.round_off(rows)
         squares, determinant, count = density_terms(tiles, noise, columns, round_off, flat=not vague)
+        if reduced:
+            more = reduced.other_terms()
+            squares, determinant, count = (
+                squares + outside[..., 0, :].square().sum(-1),
+                determinant + more[0],
+                count + more[1],
+            )
         if not hyper.is_plain:  # Over the count, not the rows, or a map could gain by shrinking everything.
             determinant = determinant - 2 * count * torch.as_tensor(gains).abs().log().mean(-1)
         if self.samples is not None:  # This leaves the runs given the samples, and a little of the samples.

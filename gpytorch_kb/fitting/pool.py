@@ -4,23 +4,26 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.quasirandom import SobolEngine
 
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.hyperparameters import NOISES, Calibration, Hyperparameter, Hyperparameters
+from gpytorch_kb.fitting.hyperparameters import DIRECTIONS, NOISES, Calibration, Hyperparameter, Hyperparameters
 from gpytorch_kb.fitting.search import Candidate
-from gpytorch_kb.inputs import column_label
+from gpytorch_kb.inputs import across, column_label
 from gpytorch_kb.kernels.rows import Rows, Segment
 from gpytorch_kb.kernels.squeeze import limits_of
 from gpytorch_kb.processes.outputs import anchors_for
 from gpytorch_kb.processes.prior import with_known
 
 PROBES = 128
-PLAIN = NOISES | {"lengthscale", "outputscale", "error", "error_length"}
+MANY_SLOPES = 10
+"""With gradients in more columns, lengthscales start in inverse proportion to them."""
+PLAIN = NOISES | {"lengthscale", "outputscale", "error", "error_length", "reach"}
 """What even a stationary GP has. The rest is its shape."""
 
 
@@ -42,6 +45,7 @@ class Recipe(NamedTuple):
     plane: bool = False
     output: str = ""
     """Either "power", for a Box-Cox transform whose power is learnt, or "log"."""
+    rotated: bool = False
     departure: str = ""
     """Either "any", "one sign", or "detached", in which the faces' values fade within a layer."""
 
@@ -57,6 +61,8 @@ RECIPES = {
     "detached": Recipe("multiquadric", warp=True, growth=True, departure="detached"),
     "log departure": Recipe("multiquadric", warp=True, growth=True, departure="one sign"),
     "log departure of the log": Recipe("multiquadric", warp=True, growth=True, output="log", departure="one sign"),
+    "rotated": Recipe("multiquadric", rotated=True),
+    "rotated, transformed": Recipe("multiquadric", output="power", rotated=True),
 }
 """The first is the one against which noise is tested."""
 
@@ -84,7 +90,7 @@ class Pool:
         lower, upper, X, chosen = self._least, self.box[1], self.data.runs.sites, self.options.log_inputs
         if chosen is None:
             odds = (((upper - lower) / (upper / lower).log()).log() - X.log()).where(X != 0, 0.0).sum(0)
-            return (lower > 0) & (odds > 10) & ("shape" in self.options.free)
+            return (lower > 0) & (odds > 10) & ("shape" in self.options.free and not self.data.is_wide)
         for column in (column for column in chosen if lower[column] <= 0):
             raise ValueError(
                 f"log_inputs has {column_label(column, self.data.names)}, which goes down to {lower[column]:g}. Its "
@@ -162,6 +168,11 @@ class Pool:
         wanted |= {name for name in self.declared if name.startswith("kernel.")}
         wanted |= {name for name in self._called_for if name not in values}
         hyper = Hyperparameters(kernel, values | {name: self.declared[name].default for name in wanted}, self.box)
+        if "lengthscale" in free and self.slopes and len(columns := self.slopes[1]) > MANY_SLOPES:
+            sizes = self._per_width(self.data.observations.values).square().mean(0).sqrt()
+            sizes = (sizes / sizes.square().mean().sqrt()).nan_to_num(1.0).clamp_min(0.01)
+            hyper.values["lengthscale"][columns] /= sizes
+            hyper = hyper.updated(reach=self.box.new_ones(1))
         if "shape" not in free:
             hyper = replace(hyper, box=given.box, straight=given.straight)
         if self.limits.any() and "limits" not in hyper.values:
@@ -194,7 +205,9 @@ class Pool:
         searched = {}
         for name, value in hyper.values.items():
             is_plain = name in PLAIN or name.startswith("kernel.")
-            is_given = name in PLAIN - {"gradient_noise", "sample_noise"} and name not in free | self.options.doubted
+            is_given = (
+                name in PLAIN - {"gradient_noise", "sample_noise", "reach"} and name not in free | self.options.doubted
+            )
             mask = limited.get(name, torch.ones_like(value, dtype=torch.bool))
             pinned = name in ("stretch", "power") and not (value * mask).any() and not (warped and name == "stretch")
             if self.declared[name].limits and not (is_given or pinned or not (is_plain or "shape" in free)):
@@ -212,6 +225,12 @@ class Pool:
             return None
         if recipe.kernel == "radial_matern52" and any(len(wrt) > 2 for wrt in data.orders):
             return None
+        if recipe.rotated and self.slopes is None:
+            return None
+        if data.is_wide:  # A reduction needs a kernel that is radial, with no warp and no plane.
+            recipe = recipe._replace(warp=False, growth=False, plane=False)
+            if recipe.kernel == "anova" or recipe.departure not in ("", "any"):
+                return None
         output = "log" if options.log_output else recipe.output * (may_map and self.anchors is not None)
         room = len(data.fitted_observations) >= 4 * (data.boundaries.dim + 1)
         projects = data.layout.level is None or len(data.layout.blocks) < 5  # A plane needs every projection.
@@ -236,16 +255,39 @@ class Pool:
             latent = hyper.latent(rows, rows.rows, hyper.output(self.data))[0]
         if not math.isfinite(latent.sum()):
             return None
-        return (
-            hyper.updated(ridge=self._steepest(latent, bool(recipe.departure)))
-            if recipe.kernel == "multiquadric"
-            else hyper
-        )
+        if recipe.rotated:
+            return self._rotated(hyper, latent)
+        has_ridge = recipe.kernel == "multiquadric" and not self.data.is_wide
+        return hyper.updated(ridge=self._steepest(latent, bool(recipe.departure))) if has_ridge else hyper
+
+    @cached_property
+    def slopes(self) -> tuple[slice, list[int]] | None:
+        """The rows and the columns of the gradients, if there are enough to show their directions."""
+        rows = self.data.observations.rows
+        for number, segment in enumerate(rows):
+            if len(columns := across(segment.wrt)) > 2 and len(segment.points) > 2:
+                return slice(first := sum(own.size for own in rows[:number]), first + segment.size), list(columns)
+        return None
+
+    def _per_width(self, values: Tensor) -> Tensor:
+        rows, columns = cast(tuple, self.slopes)
+        return values[rows].view(len(columns), -1).T * (self.box[1] - self.box[0])[columns]
+
+    def _rotated(self, hyper: Hyperparameters, latent: Tensor) -> Hyperparameters:
+        _, sizes, vectors = torch.linalg.svd(self._per_width(latent), full_matrices=False)
+        directions, count = self.box.new_zeros(DIRECTIONS, self.box.shape[1]), min(DIRECTIONS, len(sizes))
+        directions[:count, cast(tuple, self.slopes)[1]] = vectors[:count]
+        sharpness = pad(sizes[:count] / sizes[0], (0, DIRECTIONS - count)).nan_to_num(0.0).clamp_min(1e-4)
+        # What the directions leave of the gradients is what the lengthscales must still allow.
+        left = (sizes[count:].square().sum() / sizes.square().sum()).nan_to_num(1.0).sqrt().clamp_min(0.01)
+        lengthscale = hyper.values["lengthscale"].clone()
+        lengthscale[cast(tuple, self.slopes)[1]] /= left
+        return hyper.updated(directions=directions.flatten(), sharpness=sharpness, lengthscale=lengthscale)
 
     def _steepest(self, latent: Tensor, every_column: bool) -> Tensor:
         """The direction of the least-squares slope, along which a ridge starts."""
         rows, (lower, upper) = self.data.observations, self.box
-        X, values = rows.points[rows.kind == 0], latent[rows.kind == 0]
+        X, values = rows.sites[rows.site[rows.kind == 0]], latent[rows.kind == 0]
         unit = torch.where(self.logged, (X / lower).log() / self.log_stretch, (X - lower) / (upper - lower))
         slopes = (
             torch.linalg.pinv(unit - unit.mean(0), rtol=1e-8) @ (values - values.mean()) if len(X) else 1 + 0 * lower
@@ -256,7 +298,9 @@ class Pool:
     def candidates(self, start: Hyperparameters, noisy: bool) -> list[Candidate]:
         if "shape" not in self.options.free:
             smooth_enough = all(wrt.count(column) <= 2 for wrt in self.data.orders for column in wrt)
-            rough = [start.updated("matern52")] * ("kernel" in self.options.free and smooth_enough)
+            rough = [start.updated("matern52")] * (
+                "kernel" in self.options.free and smooth_enough and not self.data.is_wide
+            )
             return [self.candidate(hyper) for hyper in (start, *rough)]
         recipes = filter(None, dict.fromkeys(self._possible(recipe, noisy) for recipe in RECIPES.values()))
         return [self.candidate(hyper, recipe.warp) for recipe in recipes if (hyper := self._built(recipe, start))]

@@ -38,7 +38,8 @@ class Candidate(NamedTuple):
 
     @property
     def unknowns(self) -> int:
-        return sum(int(mask.sum()) for name, mask in self.searched.items() if name != "outputscale")
+        rotation = int(self.hyper.values["directions"].count_nonzero()) if "directions" in self.hyper.values else 0
+        return rotation + sum(int(mask.sum()) for name, mask in self.searched.items() if name != "outputscale")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,13 @@ class Search:
             hyper = candidates[number].hyper
             kernel = hyper.kernel if isinstance(hyper.kernel, str) else number
             linearised = bool(self.likelihood.data.layout.approximate) and hyper.has_one_sign
-            alike[kernel, "departure" in hyper.values, linearised, self.evidence and hyper.is_plain].append(number)
+            alike[
+                kernel,
+                "departure" in hyper.values,
+                "directions" in hyper.values,
+                linearised,
+                self.evidence and hyper.is_plain,
+            ].append(number)
         return list(alike.values())
 
     def _value(self, hyper: Hyperparameters, name: str) -> Tensor:

@@ -106,7 +106,7 @@ def borrow(hyper: Hyperparameters, data: TrainingData, rows: Observations, probe
     suits &= values.isfinite().all(-1)
     values = values if suits.all() else values.where(suits[:, None], 0.0)
     prior = Posterior(hyper.prior(data, hyper.values["outputscale"][0], output), nugget=FIT_NUGGET)
-    latent = rows.assimilated(prior, values, hyper.noise(data, rows), None).merged()
+    latent = rows.assimilated(prior, values, hyper.noise(data, rows), None, hyper.span(rows)).merged()
     (squares, count), floor = latent.squares(), (RESOLUTION * rows.values.abs().amax(-1)).square() + 1e-200
     ratios = squares / (count - 2).clamp_min(1) + floor / hyper.values["outputscale"]
     if not calibration.student_t:  # The variance was given, or the runs are too few to estimate one.
@@ -116,7 +116,7 @@ def borrow(hyper: Hyperparameters, data: TrainingData, rows: Observations, probe
     scores = calibration.variance_factor * score(risks + floor, checks.nan_to_num(1.0) + floor)
     (layer,) = latent.layers  # The runs' and the boundaries' values would treble its size.
     lean = layer.observed._replace(rows=[s._replace(known=None) for s in layer.observed.rows], mean=None)
-    latent = replace(latent, layers=(layer._replace(observed=lean, values=None),))
+    latent = replace(latent, layers=(layer._replace(observed=lean, values=values if layer.reduction else None),))
     return Borrowed(
         hyper, latent, ratios.nan_to_num(1.0, 1.0), scores.nan_to_num(torch.inf, torch.inf).where(suits, torch.inf)
     )

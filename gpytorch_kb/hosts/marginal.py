@@ -30,9 +30,9 @@ class MarginalLikelihood:
             raise ValueError("GPyTorch's marginal likelihood needs runs with values, and no fantasies. Use .fit().")
         used = torch.isin(run, data.fitted_observations.run[data.fitted_observations.kind == 0])
         floor = data.scales.spread**2 * torch.full_like(runs.Y[run], RESOLUTION**2).where(used, VAGUE**2)
-        X, Y, variance = runs.X[run], runs.Y[run], runs.variance[run]
+        Y, variance = runs.Y[run], runs.variance[run]
         rows = Observations(
-            data.boundaries, ((),), 0 * run, X, Y, variance, floor, run, ~used, Y, 0 * run - 1, run < 0, run
+            data.boundaries, ((),), runs.X, 0 * run, run, Y, variance, floor, run, ~used, Y, 0 * run - 1, run < 0, run
         )
         return Likelihood(rows, data)
 

@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import Pair, as_pair, inner, restrict, take, total
+from gpytorch_kb.kernels.slopes import Curvature
 
 
 class Pin(NamedTuple):
@@ -30,6 +31,9 @@ class Factor(ABC):
     columns: tuple[int, ...]
     name: str
     max_order: float
+    is_radial = False
+    """Whether it is a function of one distance, in lengthscales and along any `ridge`."""
+    ridge: Any = None
     normals = 0
     """How many standard normal numbers `frequencies` needs for each draw. Zero if it has no spectrum."""
 
@@ -131,6 +135,7 @@ class _StationaryPair:
             self.pins.append((own, a1, a2, factor.on(own).leak(a1, a2, diag)))
             self.pinned_columns += own
         self._column_ratios: dict[tuple[int, int, int], Tensor] = {}
+        self._ratios_across: dict[tuple, Tensor] = {}
         self._products: dict[tuple[Wrt, Wrt], Tensor] = {}
 
     def _ratio(self, column: int, wrt1: Wrt, wrt2: Wrt) -> Tensor:
@@ -166,6 +171,34 @@ class _StationaryPair:
         for column in sorted({*wrt1, *wrt2}.intersection(self.columns).difference(self.pinned_columns)):
             product = product * self._ratio(column, wrt1, wrt2)
         return product
+
+    def _across(self, order: int, columns: tuple[int, ...]) -> Tensor:
+        """The `... x n x m x c` ratios of a derivative at the first points."""
+        if (order, columns) not in self._ratios_across:
+            length = take(self.factor.lengthscale, columns)
+            u1, u2 = take(self.x1, columns) / length, take(self.x2, columns) / length
+            offsets = u1 - u2 if self.diag else (u1[..., :, None, :] - u2[..., None, :, :]).flatten(-3, -2)
+            ratios = self.factor.on(columns).ratio(order, offsets) / length**order
+            self._ratios_across[order, columns] = (
+                ratios if self.diag else ratios.unflatten(-2, (u1.shape[-2], u2.shape[-2]))
+            )
+        return self._ratios_across[order, columns]
+
+    def slopes(self, wrt: Wrt, columns: tuple[int, ...]) -> Tensor:
+        """The `... x n x m x c` covariances of a derivative with each slope at the second points."""
+        slopes = -self(wrt, ())[..., None] * self._across(1, columns)
+        for column in set(wrt).intersection(columns):
+            slopes[..., columns.index(column)] = self(wrt, (column,))
+        return slopes
+
+    def curvature(self, columns: tuple[int, ...]) -> Curvature:
+        values, ratios = self((), ())[..., None], self._across(1, columns)
+        if self.factor.is_radial:
+            length = take(self.factor.lengthscale, columns)
+            return Curvature(
+                [(-values, ratios, ratios)], values / (length if self.diag else length[..., None, :]).square()
+            )
+        return Curvature([(-values, ratios, ratios)], values * (ratios.square() - self._across(2, columns)))
 
 
 class Opaque(Factor):

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries.layout import Block
 from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.inputs import across
 from gpytorch_kb.kernels.factors import Factor, Pin, Stationary
 from gpytorch_kb.kernels.groups import GroupAlgebra
-from gpytorch_kb.kernels.rows import Pair, Rows, Segment, join, pad_one, restrict, row_kronecker
+from gpytorch_kb.kernels.rows import Pair, Rows, Segment, join, pad_one, restrict, row_kronecker, take
 from gpytorch_kb.kernels.series import gaussian_sites
 from gpytorch_kb.kernels.sites import AnchoredSites, OneSite, Sites, SlackSites, with_lengthscale
+from gpytorch_kb.kernels.slopes import Curvature, SlopeTiles
 from gpytorch_kb.kernels.stationary import Gaussian
 from gpytorch_kb.kernels.warp import Warp, Warped
 
@@ -105,18 +107,36 @@ class ProductCovariance:
         """The rows with their warped points, which every later step shares."""
         located: list[Segment] = []
         warped: dict[int, Warped] = {}
-        for points, wrt, known, _ in rows:
+        for points, wrt, known, _, along in rows:
             for factor in self.factors if wrt else ():
                 factor.require_smooth(wrt)
             if self.warp and id(points) not in warped:
                 warped[id(points)] = Warped(self.warp, points)
-            located.append(Segment(points, wrt, known, warped.get(id(points))))
+            located.append(Segment(points, wrt, known, warped.get(id(points)), along))
         return located
 
-    def _pair(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+    def factor_across(self, columns: tuple[int, ...]) -> Any:
+        """The one factor that can give the slopes across these columns, if there is one."""
+        factor = self._factor_of.get(columns[0])
+        return factor if factor and factor.max_order and set(factor.columns).issuperset(columns) else None
+
+    def _parts(self, x1: Tensor, x2: Tensor, diag: bool) -> list[tuple[tuple[int, ...], Any]]:
         parts = [(columns, factor.pair(x1, x2, columns, diag, pins)) for factor, columns, pins in self._folded]
-        for group in self._separate:
-            parts.append((group.columns, group.residual(x1, x2, diag)))
+        return parts + [(group.columns, group.residual(x1, x2, diag)) for group in self._separate]
+
+    def slope_tiles(self, parts: Any, second: Segment, scale: Tensor | None, diag: bool) -> SlopeTiles:
+        ((columns, own),) = [part for part in parts if across(second.wrt)[0] in part[0]]
+        others = [part for part in parts if part[1] is not own]
+        return SlopeTiles(
+            own, columns, self._pair(others) if others else lambda *_: second.points.new_ones(()), scale, diag
+        )
+
+    def curvature(self, segment: Segment, scale: Tensor | None) -> Curvature:
+        """Among the slopes of one located segment."""
+        parts = self._parts(*[(segment.warped or segment).points] * 2, False)
+        return self.slope_tiles(parts, segment, scale, False).curvature(segment, segment)
+
+    def _pair(self, parts: Sequence[tuple[tuple[int, ...], Pair]]) -> Pair:
         products: dict[tuple, Tensor] = {}
 
         def covariance(wrt1: Any, wrt2: Any) -> Tensor:
@@ -132,24 +152,31 @@ class ProductCovariance:
 
     def tiles(self, pairs: Sequence[tuple[Segment, Segment]], scale: Tensor | None, diag: bool = False) -> list[Tensor]:
         """The `... x n x m` covariance of each pair of segments, or with `diag` its `... x n` row-by-row values."""
-        shared: dict[tuple[int, int], Pair] = {}
+        shared: dict[tuple[int, int], tuple[Any, Pair]] = {}
         tiles = []
         for first, second in pairs:
+            if flipped := bool(first.wrt and across(first.wrt) and not across(second.wrt)):
+                first, second = second, first
             x1, x2 = (first.warped or first).points, (second.warped or second).points
             if (id(x1), id(x2)) not in shared:
-                shared[id(x1), id(x2)] = self._pair(x1, x2, diag)
-            pair = shared[id(x1), id(x2)]
+                shared[id(x1), id(x2)] = (parts := self._parts(x1, x2, diag)), self._pair(parts)
+            parts, pair = shared[id(x1), id(x2)]
+            if second.wrt and across(second.wrt):
+                sloped = self.slope_tiles(parts, second, scale, diag)
+                tile = sloped.with_slopes(first, second) if across(first.wrt) else sloped.with_one(first, second)
+                tiles.append(tile.mT if flipped else tile)
+                continue
             if first.warped is None:
                 tile = pair(first.wrt, second.wrt)
                 tiles.append(tile if scale is None else tile * (scale[..., None] if diag else scale[..., None, None]))
                 continue
             terms = []
             for wrt1, left in first.warped.terms(first.wrt):
-                across = []
+                row = []
                 for wrt2, right in second.warped.terms(second.wrt):
                     right = right if scale is None else right * scale[..., None]
-                    across.append(pair(wrt1, wrt2) * (right if diag else right[..., None, :]))
-                terms.append(reduce(add, across) * (left if diag else left[..., None]))
+                    row.append(pair(wrt1, wrt2) * (right if diag else right[..., None, :]))
+                terms.append(reduce(add, row) * (left if diag else left[..., None]))
             tiles.append(reduce(add, terms))
         return tiles
 
@@ -176,7 +203,9 @@ class ProductCovariance:
         parts = []
         for segment in rows:
             part = segment.points.new_full(segment.points.shape[-2:-1], self._round_off)
-            for column in segment.wrt:
+            if columns := across(segment.wrt):
+                part = (part / take(self._factor_of[columns[0]].lengthscale.detach(), columns).mT.square()).flatten(-2)
+            for column in () if columns else segment.wrt:
                 part = part / self._factor_of[column].lengthscale.detach()[..., column].square()
             parts.append(part)
         return join(parts, -1, 1)

@@ -15,18 +15,22 @@ from torch import Tensor
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.factors import Factor, Pin
 from gpytorch_kb.kernels.rows import Pair, as_pair, restrict, take
+from gpytorch_kb.kernels.slopes import Curvature
 from gpytorch_kb.kernels.stationary import exponent
 
 
 class Radial(Factor):
-    """A profile of e = -(|offset / lengthscale|^2 + (offset . ridge)^2) / 2. Both are `... x 1 x d`.
+    """A profile of e = -(|offset / lengthscale|^2 + |ridge @ offset|^2) / 2. They are `... x 1 x d` and `... x r x d`.
 
-    The ridge lets the simulator change quickly along one oblique direction.
+    A ridge lets the simulator change quickly along an oblique direction.
     """
 
+    is_radial = True
+
     def __init__(self, columns: Sequence[int], lengthscale: Tensor, ridge: Tensor | None = None) -> None:
-        self.columns, self.lengthscale, self.ridge = tuple(columns), lengthscale, ridge
-        self.normals = len(self.columns) + 2
+        self.columns, self.lengthscale = tuple(columns), lengthscale
+        self.ridge = None if ridge is None or not columns else take(ridge, self.columns)
+        self.normals = len(self.columns) + 1 + (1 if ridge is None else ridge.shape[-2])
 
     @abstractmethod
     def profile(self, order: int, e: Tensor) -> Tensor:
@@ -44,8 +48,9 @@ class Radial(Factor):
             )
 
     def frequencies(self, normal: Tensor) -> Tensor:
-        along = 0 if self.ridge is None else normal[:, -2:-1] * take(self.ridge, self.columns)
-        return self.mixing(normal[:, -1:]) * (normal[:, :-2] / take(self.lengthscale, self.columns) + along)
+        own, along = normal[:, : len(self.columns)], normal[:, len(self.columns) : -1]
+        along = 0 if self.ridge is None else along @ self.ridge
+        return self.mixing(normal[:, -1:]) * (own / take(self.lengthscale, self.columns) + along)
 
     def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
         return _RadialPair(self, x1, x2, diag)
@@ -63,27 +68,62 @@ class _RadialPair:
     def _coordinates(self, offset: Tensor) -> Tensor:
         factor = self.factor
         scaled = take(offset / factor.lengthscale, factor.columns)
+        return (
+            scaled if factor.ridge is None else torch.cat([scaled, take(offset, factor.columns) @ factor.ridge.mT], -1)
+        )
+
+    def _ends(self, columns: tuple[int, ...]) -> list[Tensor]:
+        """At each side, the `... x n x c` terms whose difference is minus the slope of e at the first points."""
+        factor, count = self.factor, len(self.factor.columns)
+        own = [*map(factor.columns.index, columns)] if len(columns) < count else range(count)
+        ends = [take(u, own) / take(factor.lengthscale, columns) for u in (self.u1, self.u2)]
         if factor.ridge is None:
-            return scaled
-        return torch.cat([scaled, take(offset * factor.ridge, factor.columns).sum(-1, keepdim=True)], -1)
+            return ends
+        return [end + u[..., count:] @ take(factor.ridge, own) for end, u in zip(ends, (self.u1, self.u2), strict=True)]
 
     def _slope(self, column: int) -> Tensor:
-        """Minus the derivative of e in a column of the first points."""
         if column not in self._found:
-            factor, k = self.factor, self.factor.columns.index(column)
-            ends = [u[..., k] / factor.lengthscale[..., column] for u in (self.u1, self.u2)]
-            if factor.ridge is not None:
-                ends = [
-                    end + u[..., -1] * factor.ridge[..., column]
-                    for end, u in zip(ends, (self.u1, self.u2), strict=True)
-                ]
-            self._found[column] = torch.sub(*as_pair(ends[0], ends[1], self.diag))
+            first, second = self._ends((column,))
+            self._found[column] = torch.sub(*as_pair(first[..., 0], second[..., 0], self.diag))
         return self._found[column]
+
+    def _slopes(self, columns: tuple[int, ...]) -> Tensor:
+        if ("across", columns) not in self._found:
+            first, second = self._ends(columns)
+            self._found["across", columns] = (
+                first - second if self.diag else first[..., :, None, :] - second[..., None, :, :]
+            )
+        return self._found["across", columns]
 
     def _curvature(self, first: int, second: int) -> Tensor:
         curvature, ridge = (first == second) / self.factor.lengthscale[..., first].square(), self.factor.ridge
-        curvature = curvature if ridge is None else curvature + ridge[..., first] * ridge[..., second]
+        if ridge is not None:
+            one, other = (ridge[..., self.factor.columns.index(column)] for column in (first, second))
+            curvature = curvature + (one * other).sum(-1, keepdim=True)
         return curvature if self.diag else curvature[..., None]
+
+    def _for_pairs(self, vector: Tensor) -> Tensor:
+        return vector if self.diag else vector[..., None, :]
+
+    def _ridge(self, columns: tuple[int, ...]) -> Tensor:
+        ridge, own = self.factor.ridge, self.factor.columns
+        return ridge if len(columns) == len(own) else ridge[..., [*map(own.index, columns)]]
+
+    def slopes(self, wrt: Wrt, columns: tuple[int, ...]) -> Tensor:
+        """The `... x n x m x c` covariances of a derivative with each slope at the second points."""
+        slopes = self._slopes(columns) * self._derivative(wrt, 1)[..., None]
+        for k, column in enumerate(wrt):
+            row = self.e.new_tensor([c == column for c in columns]) / take(self.factor.lengthscale, columns).square()
+            if self.factor.ridge is not None:
+                row = row + self._ridge((column,)).mT @ self._ridge(columns)
+            slopes = slopes - self._for_pairs(row) * self._derivative(wrt[:k] + wrt[k + 1 :], 1)[..., None]
+        return -slopes if len(wrt) % 2 else slopes
+
+    def curvature(self, columns: tuple[int, ...]) -> Curvature:
+        slopes, first, second = self._slopes(columns), *(self._derivative((), order)[..., None] for order in (1, 2))
+        ridges = () if self.factor.ridge is None else map(self._for_pairs, self._ridge(columns).split(1, -2))
+        diagonal = first / self._for_pairs(take(self.factor.lengthscale, columns).square())
+        return Curvature([(-second, slopes, slopes), *((first, ridge, ridge) for ridge in ridges)], diagonal)
 
     def _derivative(self, wrt: Wrt, order: int) -> Tensor:
         """The derivative `wrt` of the profile's `order`-th derivative, times (-1)^len(wrt)."""

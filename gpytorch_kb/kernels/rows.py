@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.inputs import Wrt, across
 
 
 class Segment(NamedTuple):
-    """One derivative at `... x n x d` points. Segments that hold the same tensor share their work."""
+    """One derivative at `... x n x d` points. Segments that hold the same tensor share their work.
+
+    Slopes `across` several columns need unbatched points. Their rows are column by column, as if `expanded`.
+    """
 
     points: Tensor
     wrt: Wrt = ()
@@ -20,6 +23,12 @@ class Segment(NamedTuple):
     """The jet of the boundaries' values at the points' projections, for a caller that shares or keeps them."""
     warped: Any = None
     """The points after a kernel's warp, once that kernel has located them."""
+    along: Any = None
+    """For slopes across `c` columns: `... x c x r` directions, whose `r` slopes a kernel is to take instead."""
+
+    @property
+    def size(self) -> int:
+        return self.points.shape[-2] * (len(across(self.wrt)) or 1)
 
 
 Rows = Sequence[Segment]
@@ -35,6 +44,16 @@ def broadcast(*shapes: Sequence[int]) -> torch.Size:
 def with_gradients(points: Tensor) -> list[Segment]:
     """The value, then each slope."""
     return [Segment(points), *(Segment(points, (column,)) for column in range(points.shape[-1]))]
+
+
+def expanded(rows: Rows) -> list[Segment]:
+    """With one derivative in each segment."""
+    return [own for s in rows for own in ([s._replace(wrt=(c,)) for c in across(s.wrt)] or [s])]
+
+
+def by_row(slopes: Tensor) -> Tensor:
+    """`... x cn` rows, from a jet's `c x b x n` slopes across columns. Its one batch dimension may be 1."""
+    return slopes.movedim(0, 1).flatten(1).squeeze(0)
 
 
 def shared(points: Tensor, rows: Rows) -> Tensor:

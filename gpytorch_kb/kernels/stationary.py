@@ -38,7 +38,7 @@ def _lower_tail(normal: Tensor) -> Tensor:
 class Gaussian(Stationary):
     """exp(-offset^2 / 2) in each column: the RBF kernel."""
 
-    name, max_order = "RBF", math.inf
+    name, max_order, is_radial = "RBF", math.inf, True
 
     def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
         return exponent(u1, u2, diag).exp_()

@@ -85,7 +85,7 @@ class Warped:
             self.bent = scaled.log1p() / bend
         self.points = self.bent * warp.width
         self.log_amplitudes = (warp.growth * (self.bent - 0.5)).clamp(-MAX_LOG_AMPLITUDE, MAX_LOG_AMPLITUDE)
-        self._chains: dict[tuple[int, int], list[Tensor]] = {}
+        self._chains: dict[tuple, list[Tensor]] = {}
         self._terms: dict[tuple, list[tuple[Wrt, Tensor]]] = {}
 
     def _slope(self, column: int | slice) -> Tensor:
@@ -107,6 +107,14 @@ class Warped:
         if self.warp.squeeze is None:
             return self._curve(column, order)
         return compose(partial(self._curve, column), lambda wrt: self._squeezed(wrt)[..., column])((0,) * order)
+
+    def first_order(self, columns: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """The `... x n x c` coefficients g and t in (s F)' = s (g F + t F'), for each of the columns."""
+        if (columns,) not in self._chains:
+            stretch = self._slope(slice(None)) * (1 if self.warp.squeeze is None else self._squeezed((0,)))
+            growth = (self.log_amplitudes.abs() < MAX_LOG_AMPLITUDE) * (self.warp.growth / self.warp.width) * stretch
+            self._chains[columns,] = [take(growth, columns), take(stretch, columns)]
+        return self._chains[columns,]  # type: ignore[return-value]
 
     def _chain(self, column: int, order: int) -> list[Tensor]:
         """The c_j with (s F)^(order) = s sum_j c_j F^(j), by Faa di Bruno's and Leibniz's rules."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.jets import splits
-from gpytorch_kb.kernels.rows import Rows, Segment, join
+from gpytorch_kb.kernels.rows import Rows, Segment, expanded, join
 from gpytorch_kb.processes.outputs import OutputMap
 from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.process import Moments, Paths, Process
@@ -43,6 +43,7 @@ class Mapped(Process):
     """The posterior at whose mean the map is linearised, if that is not `latent`."""
 
     def linearise(self, rows: Rows) -> Linearisation:
+        rows = expanded(rows)
         needed = {(id(s.points), lower): Segment(s.points, lower, s.known) for s in rows for lower, _ in splits(s.wrt)}
         latent, place = (self.centre or self.latent).at(list(needed.values())), {key: k for k, key in enumerate(needed)}
         found, means = Linearisation(latent.mean, latent, []), []

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries.projected import BoundarySet
-from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.jets import Jet, Remembered, compose, product
-from gpytorch_kb.kernels.rows import Segment, join, row_kronecker
+from gpytorch_kb.kernels.rows import Segment, by_row, join, row_kronecker
 from gpytorch_kb.kernels.warp import Warp, Warped
 
 SHIFT = 1e-6
@@ -174,6 +174,11 @@ class OutputMap(NamedTuple):
 
     def latent(self, segment: Segment, observed: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """F, or its slope, and its change per unit `observed`. `values` are the simulator's at the same points."""
+        if count := len(across(segment.wrt)):
+            observed, values = (
+                observed.reshape(-1, count, len(segment.points)).transpose(0, 1),
+                values[..., : len(segment.points)],
+            )
         latent, gain = values, torch.ones_like(values)
         if self.transform is not None:
             latent, gain = map(self.transform.forward(values), (0, 1))
@@ -185,7 +190,8 @@ class OutputMap(NamedTuple):
         if not segment.wrt:
             return latent, gain
         still = self.raw(segment, lambda wrt: 0 * latent if wrt else latent)[0]  # f's slope is affine in F's.
-        return gain * (observed - still(segment.wrt)), gain
+        slopes = gain * (observed - still(segment.wrt))
+        return (by_row(slopes), gain.tile(count)) if count else (slopes, gain)
 
 
 def at_projections(segment: Segment, boundaries: BoundarySet, transform: BoxCox | None) -> Jet:

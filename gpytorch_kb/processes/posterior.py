@@ -18,6 +18,7 @@ from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
 from gpytorch_kb.processes.gaussian import LEAST_NUGGET, TrendEstimate, estimate_trend, factorize, times, whiten
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.process import Moments, Paths, Process
+from gpytorch_kb.processes.reduction import Reduction, reduction
 
 
 class _Update(NamedTuple):
@@ -41,6 +42,14 @@ class Layer(NamedTuple):
     """Whitened, like `basis`. None for rows that are only planned."""
     shared: Tensor | None = None
     """The covariance of any errors that the rows share, beyond their `noise`."""
+    reduction: Reduction | None = None
+    """With one, `root` is of the rows that it leaves, and whatever is whitened has the others after them."""
+
+    def whiten(self, values: Tensor) -> Tensor:
+        if self.reduction is None:
+            return whiten(self.root, values)
+        inside, outside = self.reduction.split(values)
+        return torch.cat([whiten(self.root, inside), outside], -1)
 
 
 def condition(process: Process, rows: Rows, values: Tensor | None, noise: Tensor) -> Posterior:
@@ -64,7 +73,7 @@ class Posterior(Process):
     @cached_property
     def size(self) -> int:
         """The number of rows observed."""
-        return sum(layer.root.shape[-1] for layer in self.layers)
+        return sum(segment.size for layer in self.layers for segment in layer.observed.rows)
 
     @cached_property
     def trend(self) -> TrendEstimate:
@@ -90,7 +99,7 @@ class Posterior(Process):
                 cross = self.prior.covariance(prior, layer.observed)
             for own, theirs in zip(whitened, layer.earlier, strict=True):
                 cross = cross - (theirs @ own.mT).mT
-            whitened += (new := whiten(layer.root, cross),)
+            whitened += (new := layer.whiten(cross),)
             mean = None if mean is None or layer.residual is None else mean + times(new, layer.residual)
             # The norm is quicker, but has no second derivative at zero.
             explained = new.square().sum(-1) if new.requires_grad else torch.linalg.vector_norm(new, dim=-1).square_()
@@ -139,6 +148,20 @@ class Posterior(Process):
         layer = Layer(update.prior, values, noise, update.whitened, root, basis, residual, shared)
         return replace(self, layers=(*self.layers, layer), nugget=nugget.max().item())
 
+    def given_reduced(self, moments: Moments, values: Tensor, noise: Tensor, span: Tensor | None) -> Posterior | None:
+        """As `given`, for a first layer and a `Prior`, if its slopes can be reduced."""
+        prior, update = cast(Prior, self.prior), moments.parts
+        if not (found := reduction(prior, moments.rows, span, prior.scale)):
+            return None
+        covariance = prior.joined(found.rows, found.rows, prior.scale)
+        root, nugget = factorize(covariance, covariance.diagonal(dim1=-2, dim2=-1), found.noise(noise), self.nugget)
+        layer = Layer(update.prior, values, noise, (), root, update.basis, None, None, found)
+        basis, residual = (
+            layer.whiten(update.basis.mT).mT,
+            layer.whiten((values - update.mean)[..., None, :])[..., 0, :],
+        )
+        return replace(self, layers=(layer._replace(basis=basis, residual=residual),), nugget=nugget.max().item())
+
     def merged(self) -> Posterior:
         """The same process in one layer. Its rows must be unbatched, and have values."""
         if len(self.layers) < 2:
@@ -148,7 +171,7 @@ class Posterior(Process):
         rows = [Segment(segment.points, segment.wrt) for layer in self.layers for segment in layer.observed.rows]
         if not any(segment.wrt for segment in rows):
             rows = [Segment(torch.cat([segment.points for segment in rows]))]
-        _, values, noise, _, _, basis, residual, shared = zip(*self.layers, strict=True)
+        _, values, noise, _, _, basis, residual, shared, _ = zip(*self.layers, strict=True)
         blocks = (own.diag() * 0 if block is None else block for own, block in zip(noise, shared, strict=True))
         errors = torch.block_diag(*blocks) if any(block is not None for block in shared) else None
         values, noise, residual = (torch.cat(part, -1) for part in (values, noise, residual))
@@ -166,7 +189,7 @@ class Posterior(Process):
                 gaps = gaps + torch.randn_like(gaps) @ root.T
             for cross, before in zip(layer.earlier, layers, strict=True):
                 gaps = gaps - times(cross, before.residual)
-            layers.append(layer._replace(residual=whiten(layer.root, gaps[..., None, :])[..., 0, :]))
+            layers.append(layer._replace(residual=layer.whiten(gaps[..., None, :])[..., 0, :]))
         corrected = replace(self, layers=tuple(layers))
         return lambda rows: corrected.updated(self.prior.at(rows, mean=False)._replace(mean=draw(rows))).mean
 
@@ -186,11 +209,12 @@ class Posterior(Process):
     def precision(self) -> tuple[Tensor, Tensor]:
         """The rows' `... x N` weights in the mean, and their `... x N x N` precision, with the trend unknown."""
         (layer,), trend = self.merged().layers, self.trend
-        residual, root = layer.residual - times(layer.basis, trend.coefficients), layer.root
-        residual = residual.view(-1, len(root)) if root.ndim == 2 else residual[..., None, :]
+        root, own = layer.root, layer.basis[..., : layer.root.shape[-1], :]  # Any further rows are independent.
+        residual = whole = layer.residual[..., : root.shape[-1]] - times(own, trend.coefficients)
+        residual = residual.reshape(-1, len(root)) if root.ndim == 2 else residual[..., None, :]
         weights = torch.linalg.solve_triangular(root, residual, upper=False, left=False)
-        basis = torch.linalg.solve_triangular(root.mT, layer.basis, upper=True)
-        return weights.reshape(layer.residual.shape), torch.cholesky_inverse(root) - basis @ trend.covariance @ basis.mT
+        basis = torch.linalg.solve_triangular(root.mT, own, upper=True)
+        return weights.reshape(whole.shape), torch.cholesky_inverse(root) - basis @ trend.covariance @ basis.mT
 
     def left_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's value less its prediction from the other groups' rows, and the variance of that, noise included.
@@ -199,8 +223,9 @@ class Posterior(Process):
         """
         merged = self.merged()
         (layer,), (weights, precision) = merged.layers, merged.precision()
+        others, groups = (0, len(groups) - len(precision)), groups[: len(precision)]
         identifies = precision.diagonal() * torch.linalg.vector_norm(layer.root, dim=1).square() < 1e-9
-        errors, variances, order = torch.empty_like(weights), torch.empty_like(layer.noise), groups.argsort()
+        errors, variances, order = torch.empty_like(weights), torch.empty_like(precision[0]), groups.argsort()
         sizes = groups.bincount()[groups[order]]
         for size in sizes.unique().tolist():
             rows = order[sizes == size].view(-1, size)
@@ -209,4 +234,6 @@ class Posterior(Process):
                 times(covariance, weights[..., rows]),
                 covariance.diagonal(dim1=1, dim2=2),
             )
-        return errors.masked_fill(identifies, torch.nan), variances.masked_fill(identifies, torch.nan)
+        return pad(errors.masked_fill(identifies, torch.nan), others), pad(
+            variances.masked_fill(identifies, torch.nan), others
+        )

@@ -7,7 +7,7 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.processes.process import Process
 
@@ -63,24 +63,30 @@ def require_room(size: int, like: Tensor) -> None:
 
 def block_size(observed: int, coordinates: int) -> int:
     """How many rows to predict at a time, given the rows observed and the coordinates of each row's projections."""
-    return min(max(BLOCK_ENTRIES // max(observed, 1), FEWEST_ROWS), BATCH_ENTRIES // coordinates)
+    return min(
+        max(BLOCK_ENTRIES // max(observed, 1), min(FEWEST_ROWS, 8 * BLOCK_ENTRIES // max(observed, 1))),
+        BATCH_ENTRIES // coordinates,
+    )
 
 
 @torch.no_grad()
 def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block: int, dof: float) -> Prediction:
-    """The derivatives `wrts` at each of the `m x d` points, as `... x m x len(wrts)` moments."""
+    """The derivatives `wrts` at each of the `m x d` points, as `... x m x c` moments. Slopes go in column order."""
+    each = [own for wrt in wrts for own in [(column,) for column in across(wrt)] or [wrt]]
+    count, order = len(each), sorted(range(len(each)), key=each.__getitem__)
     if full_cov:
-        require_room(len(X) * len(wrts), X)
-    blocks, start, covariance = [X] if full_cov else X.tensor_split(1 + len(X) // (1 + block // len(wrts))), 0, None
+        require_room(len(X) * count, X)
+    blocks, start, covariance = [X] if full_cov else X.tensor_split(1 + len(X) // (1 + block // count)), 0, None
     for points in blocks:
         points = points.T.contiguous().T  # Torch is far quicker along long columns than along short rows.
         moments = process.at([Segment(points, wrt) for wrt in wrts])
         if not start:  # Filled in place, since a field's predictions may be most of the memory.
-            found = X.new_empty(2, *moments.mean.shape[:-1], len(wrts), len(X))
+            found = X.new_empty(2, *moments.mean.shape[:-1], count, len(X))
         for whole, part in zip(found, (moments.mean, moments.variance), strict=True):
-            whole[..., start : start + len(points)] = part.unflatten(-1, (len(wrts), len(points)))
+            whole[..., start : start + len(points)] = part.unflatten(-1, (count, len(points)))
         start += len(points)
     if full_cov:
-        order = torch.arange(len(X) * len(wrts)).view(len(wrts), len(X)).T.flatten()
-        covariance = process.joint_covariance(moments)[..., order[:, None], order]
+        rows = torch.arange(len(X) * count).view(count, len(X))[order].T.flatten()
+        covariance = process.joint_covariance(moments)[..., rows[:, None], rows]
+    found = found[..., order, :] if count > 1 else found
     return Prediction(found[0].mT, found[1].mT, covariance, dof)

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.inputs import across
 from gpytorch_kb.kernels.factors import Factor
 from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.product import ProductCovariance, Slack, remainder, remainder_of_one
-from gpytorch_kb.kernels.rows import Rows, Segment, join
+from gpytorch_kb.kernels.rows import Rows, Segment, by_row, expanded, join
 from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.processes.outputs import BoxCox, at_projections
 from gpytorch_kb.processes.process import VARIANCE_FLOOR, Moments, Paths, Process
@@ -73,8 +74,15 @@ class Prior(Process):
         """The rows with whatever the other methods share."""
         return self.kernel.locate(with_known(rows, self.errors[0].boundaries) if self.errors else rows)
 
+    def _takes(self, first: Segment, second: Segment) -> bool:
+        """Whether any slopes across columns can stay together."""
+        sets = {across(first.wrt), across(second.wrt)} - {()}
+        return not sets or (len(sets) == 1 and not self.errors and bool(self.kernel.factor_across(*sets)))
+
     def tiles(self, pairs: Sequence[tuple[Segment, Segment]], scale: Tensor | None, diag: bool = False) -> list[Tensor]:
         """The `... x n x m` covariance of each pair of located segments, or with `diag` its row-by-row values."""
+        if any(first.wrt or second.wrt for first, second in pairs) and not all(self._takes(*pair) for pair in pairs):
+            return [self.joined(expanded([first]), expanded([second]), scale, diag) for first, second in pairs]
         tiles = self.kernel.tiles(pairs, scale, diag)
         for error in self.errors:
             unit = 1 if scale is None else scale[..., None] if diag else scale[..., None, None]
@@ -102,7 +110,11 @@ class Prior(Process):
 
     def gaps(self, segment: Segment) -> Tensor:
         """The trend less the boundaries' values, at the points and their projections: `... x n x (1 + J) x 1`."""
-        x, wrt, known, _ = segment
+        x, wrt, known, *_ = segment
+        if across(wrt) and not isinstance(self.trend.known, Tensor):
+            return torch.stack([self.gaps(own) for own in expanded([segment])])[:, None]
+        if across(wrt):
+            return -at_projections(segment, self.boundaries, self.transform)(wrt)[..., None] if self.projects else x[:0]
         if not self.projects:
             return self.trend.mean(x, wrt)[..., None]
         if self.transform is None:
@@ -122,6 +134,10 @@ class Prior(Process):
         means, bases, boundaries = [], [], self.boundaries
         for number, segment in enumerate(rows):
             weights, x, wrt = self.kernel.weights(segment), segment.points, segment.wrt
+            if wrt and across(wrt):
+                means += [] if gaps is None else [self._mean_across(segment, weights, gaps[number])]
+                bases.append(self._basis_across(segment, weights))
+                continue
             one_number = boundaries is not None and not self.projects
             needs_one = one_number or self.trend.degree >= 0
             basis = remainder_of_one(weights, self.kernel.groups, segment)[..., None] if needs_one else x[..., :0]
@@ -135,6 +151,19 @@ class Prior(Process):
                 basis = join([basis, self.conditioned(self.trend.slopes, segment, weights)], -1)
             bases.append(basis if self.trend.degree >= 0 else x[..., :0])
         return join(means, -1, 1) if means else None, join(bases, -2)
+
+    def _mean_across(self, segment: Segment, weights: list[Tensor], gaps: Tensor) -> Tensor:
+        if not gaps.numel():
+            return gaps.new_zeros(segment.size)
+        return by_row(remainder(weights, gaps if self.boundaries else gaps[..., None, :])[..., 0])
+
+    def _basis_across(self, segment: Segment, weights: list[Tensor]) -> Tensor:
+        constant = segment.points.new_zeros(segment.size, int(self.trend.degree >= 0))
+        if self.trend.degree < 1:
+            return constant
+        one, box = remainder_of_one(weights, self.kernel.groups, Segment(segment.points)), self.trend.box
+        slopes = (1 / (box[1] - box[0])).diag()[list(across(segment.wrt)), None]
+        return join([constant, self.trend.tilt * (slopes * one[..., None, :, None]).flatten(-3, -2)], -1)
 
     def conditioned(self, function: Any, segment: Segment, weights: list[Tensor] | None = None) -> Tensor:
         """(I - P) of a function with `... x n x k` values, at a located segment."""
@@ -157,10 +186,11 @@ class Prior(Process):
     def covariance(self, first: Moments, second: Moments) -> Tensor:
         return self.joined(first.rows, second.rows, self.scale)
 
+    def round_off(self, rows: Rows) -> Tensor | float:
+        return self.kernel.round_off(rows if all(self._takes(own, own) for own in rows) else expanded(rows))
+
     def magnitude(self, moments: Moments) -> Tensor:
-        return moments.variance + self.kernel.round_off(moments.rows) * (
-            1 if self.scale is None else self.scale[..., None]
-        )
+        return moments.variance + self.round_off(moments.rows) * (1 if self.scale is None else self.scale[..., None])
 
     def deviations(self, shape: torch.Size) -> Paths:
         """Sample paths, less the mean."""
@@ -169,7 +199,7 @@ class Prior(Process):
         errors = [error.paths(shape) for error in self.errors]
 
         def evaluate(rows: Rows) -> Tensor:
-            rows = self.locate(rows)
+            rows = self.locate(expanded(rows))
             features = join([self.conditioned(fourier, segment) for segment in rows], -2)
             drawn = sum((draw(rows) for draw in errors), torch.einsum("...mf,...f->...m", features, weights))
             return drawn if self.scale is None else drawn * self.scale.sqrt()[..., None]

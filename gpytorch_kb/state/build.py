@@ -13,7 +13,7 @@ from torch import Tensor
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.data.observations import RepeatsDiffer
-from gpytorch_kb.data.runs import Derivatives, Runs
+from gpytorch_kb.data.runs import MAX_ROWS, Derivatives, Runs, require_few_rows
 from gpytorch_kb.data.scales import boxes
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import declarations
@@ -29,6 +29,7 @@ from gpytorch_kb.inputs import (
     in_column_order,
 )
 from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.processes.reduction import reduction
 from gpytorch_kb.state.arguments import leaves_shape_free, members_from
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.stored import StoredHyperparameters
@@ -100,7 +101,7 @@ def build_state(
     if lengthscale is not None:
         given["lengthscale"] = in_column_order(lengthscale, "lengthscale", names)
     members, free = members_from(data.scales, given, inferred, any(b.error == "infer" for b in layout.stated))
-    doubt_gradients = (doubt_values or new_variance != 0) and "gradient_noise" not in given
+    doubt_gradients = (doubt_values or new_variance != 0) and "gradient_noise" not in given and not data.is_wide
     doubted = frozenset(["noise"] * doubt_values + ["gradient_noise"] * doubt_gradients)
     doubted |= {"sample_noise"} if layout.samples and doubt_values and "sample_noise" not in given else set()
     choices = FitOptions(free, logged, _choice(log_output), bool(average), doubted)
@@ -110,7 +111,11 @@ def build_state(
     if (logged or choices.log_output or at_infinity or data.scales.errors) and len(members) == 1:
         members[0] = Pool(data, choices, declarations(data.scales)).start(members[0], frozenset(["noise"] * inferred))
     # A kernel that does not suit the boundaries or the derivatives is refused here.
-    members[0].prior(data).locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
+    (prior := members[0].prior(data)).locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
+    if len(rows := data.observations) > MAX_ROWS and not reduction(
+        prior, prior.locate(rows.rows), members[0].span(rows), None
+    ):
+        require_few_rows(len(rows))
     stored = StoredHyperparameters(members, choices, data.scales)
     return ModelState(data, stored)
 

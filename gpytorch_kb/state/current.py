@@ -195,7 +195,12 @@ class ModelState(State):
         """Add runs at a cost of O(n^2)."""
         data = self.data.plus(more)
         new = data.observations[data.observations.run >= len(self.data.runs.X)]
-        members = _in_use([(k, hyper, hyper.posterior(data, new, latent)) for k, hyper, latent in self.members()])
+        reduced = (
+            data.observations.span is not None or self.data.observations.span is not None
+        )  # Then afresh is quicker.
+        members = _in_use(
+            [(k, hyper, hyper.posterior(data, new, old)) for k, hyper, old in self.members() if not reduced]
+        )
         grown = self.copy({ModelState._members: members} if members else None, data=data)
         grown.members()  # Runs that no GP can take are refused at once.
         return grown

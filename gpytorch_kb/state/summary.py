@@ -12,6 +12,7 @@ from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.outputs import OutputsState
 
+MOST_PICKED = 50
 _KERNELS = {
     "rbf": "RBF",
     "anova": "nearly additive",
@@ -29,6 +30,8 @@ def _member(hyper: Hyperparameters, logged: torch.Tensor) -> str:
     parts = [f"{_KERNELS.get(kernel, kernel)} kernel" if isinstance(kernel, str) else "your kernel"]
     if any(name in values and (values[name] * ~logged).any() for name in ("stretch", "bend", "growth")):
         parts.append("warped inputs")
+    if "directions" in values:
+        parts.append("along the gradients' main directions")
     if "plane" in values:
         parts.append("linear trend")
     if "power" in values:
@@ -55,6 +58,11 @@ def _errors(state: ModelState) -> Iterator[str]:
 def _shares(state: ModelState, points: torch.Tensor) -> torch.Tensor:
     """Each input's total Sobol index under the mean, by Jansen's estimator."""
     process, others = state.process(), points.roll(1, 0)
+    if points.shape[1] > MOST_PICKED:  # Mean squared slopes are nearly in proportion, and take one pass.
+        with torch.inference_mode(False), torch.enable_grad():
+            at = points[:32].clone().requires_grad_()
+            slopes = torch.autograd.grad(process.at([Segment(at)]).mean.sum(), at)[0] * state.data.scales.width
+        return torch.nn.functional.normalize(slopes.square().mean(0), 1, 0, 1e-300)
     base, changes = process.at([Segment(points)]).mean, []
     for column in torch.eye(points.shape[1], dtype=torch.bool, device=points.device):
         changes.append((process.at([Segment(torch.where(column, others, points))]).mean - base).square().mean())
