@@ -108,6 +108,6 @@ class Outputs:
 
     def in_order(self, data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
         """One number for each output, matched by name if both have names."""
-        ordered = in_column_order(data, name, self.names, partial=allow_nan)
+        ordered = in_column_order(data, name, self.names if self.count > 1 else None, partial=allow_nan)
         ordered = list(ordered.values()) if isinstance(ordered, dict) else ordered
         return as_values(as_tensor(ordered, name, allow_nan).squeeze(), name, self.count, allow_nan, "outputs")

@@ -115,8 +115,8 @@ class KnownBoundaryGP(ExactModel):
 
     @property
     def output_names(self) -> Names:
-        """Likewise, for several outputs."""
-        return self.state.setting.output_names if self.state.output_shape else None
+        """Likewise."""
+        return (self.state.setting if self.state.output_shape else self.state.data.runs).output_names
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
@@ -151,6 +151,8 @@ class KnownBoundaryGP(ExactModel):
         """The derivatives are the last dimension, after the points and then any outputs."""
         process = (state := self.state).trained_process()
         X = as_points(X, "X", state.X.shape[1], state.data.names, copy=False).to(state.X)
+        if wrts != [()]:
+            state.require_slopes_at(X, wrts)
         found = predict(process, X, wrts, full_cov, state.block, state.degrees_of_freedom())
         if not state.output_shape:
             return found

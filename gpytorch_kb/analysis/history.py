@@ -28,6 +28,8 @@ class _Wave:
         count, names, like = self.outputs.count, self.outputs.names, self.outputs.parts[0].X
         if names and match.output_names:
             places = [match.output_names.index(name) if name in match.output_names else -1 for name in names]
+            if -1 in places and max(places) >= 0 and (unknown := sorted({*match.output_names} - {*names})):
+                warnings.warn(f"{unknown} were observed, but the model's outputs are {list(names)}.", stacklevel=3)
         elif count == len(match.observed):
             places = list(range(count))
         else:
@@ -38,14 +40,15 @@ class _Wave:
         self.used = [k for k, place in enumerate(places) if place >= 0 and not match.observed[place].isnan()]
         if not self.used:
             raise ValueError(f"None of the model's outputs was observed. They are {names or count}.")
-        self.places = own = [places[k] for k in self.used]
+        self.columns: Any = slice(None)
+        own = [places[k] for k in self.used]
         self.observed, variance = match.observed[own].to(like), match.variance
         self.stddev = (variance.diagonal() if variance.ndim == 2 else variance)[own].sqrt().to(like)
         self.covariance: Any = variance[own][:, own].to(like) if variance.ndim == 2 and len(own) > 1 else None
 
     def moments(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The `m x k` gaps from the observations, and the emulator's standard deviations."""
-        mean, variance = self.outputs.predict(X)
+        mean, variance = self.outputs.predict(X[:, self.columns])
         return mean[:, self.used] - self.observed, variance[:, self.used].sqrt() + 1e-12 * self.observed.abs() + 1e-150
 
     def by_output(self, gaps: Tensor, stddev: Tensor) -> Tensor:
@@ -120,6 +123,8 @@ class HistoryMatch:
             raise ValueError("observed must be one number for each output, and cutoff must be positive.")
         self.variance = _variance(variance, len(self.observed), self.output_names)
         self.cutoff, self.nth, self._waves = float(cutoff), as_count(nth, "nth"), list[_Wave]()
+        if nth > len(self.observed):
+            raise ValueError(f"nth is {nth}, but only {len(self.observed)} outputs were observed. Lower it.")
 
     def add_wave(self, model: Any) -> HistoryMatch:
         """Rule out more with a fitted emulator, and return this match. The first one's bounds are the box.
@@ -133,10 +138,12 @@ class HistoryMatch:
         own = wave.outputs.parts[0]
         if not self._waves:
             self.bounds, self.input_names = own.bounds, own.names
-        elif own.X.shape[1] != self.bounds.shape[1] or (
-            own.names and self.input_names and own.names != self.input_names
-        ):
-            raise ValueError(f"This model's inputs are not the first wave's, in the same order: {self.input_names}.")
+        elif own.names and self.input_names and sorted(own.names) == sorted(self.input_names):
+            wave.columns = [*map(self.input_names.index, own.names)]
+        elif own.X.shape[1] != self.bounds.shape[1] or (own.names and self.input_names):
+            raise ValueError(
+                f"This model's inputs are not the first wave's: {self.input_names or self.bounds.shape[1]}."
+            )
         wave(self.bounds.mean(0)[None])  # An unfitted model is refused here.
         self._waves.append(wave)
         self.__dict__.pop("_region", None)

@@ -85,7 +85,8 @@ def _round(model: Any, found: Description, n: int, random: np.random.Generator) 
 def sobol_indices(model: Any, seed: int = 0, bounds: ArrayLike = None, n: int = 1024) -> SobolIndices:
     """First-order and total indices, for independent inputs that are uniform in the bounds.
 
-    They are SciPy's estimates on 128 sample paths, so their intervals allow for what the runs leave unknown.
+    They are SciPy's estimates on 128 sample paths, so their intervals allow for what the runs leave unknown. An output
+    that was the same in every run gets NaN.
 
     Args:
         model: A fitted `KnownBoundaryGP`, or another single-output GP.
@@ -107,5 +108,7 @@ def sobol_indices(model: Any, seed: int = 0, bounds: ArrayLike = None, n: int = 
             part, random = model.subset_output(outputs) if found.several else model, np.random.default_rng(seed)
             each.append(np.concatenate([_round(part, found, n, random) for _ in range(ROUNDS)], 1))
     draws = found.bounds.new_tensor(np.concatenate(each, 2))
+    if hasattr(model, "state") and len(Y := model.train_targets.view(-1, draws.shape[2])) > 1:
+        draws[:, :, (Y[:1] == Y).all(0)] = torch.nan  # It has no variance to share out.
     first, total = (Estimate(own.mean(0).clamp(0, 1), own) for own in (draws if found.several else draws[:, :, 0]))
     return SobolIndices(first, total, found.names, getattr(model, "output_names", None))

@@ -149,6 +149,8 @@ class KnownBoundary(Knowledge):
             raise ValueError(f"{self} gives a derivative, but samples are values. Use Derivatives(X, values, wrt).")
         require_few_samples(n := as_count(n, "n"))
         box, names = as_bounds(bounds), column_names(bounds)
+        if names is None and any(isinstance(column, str) for column in self.fixed):
+            raise ValueError(f"{self} names its columns, so give bounds as a data frame or a dict of (lower, upper).")
         (boundary,) = resolve_boundaries([self], box.shape[1], names)
         free = [column for column in range(box.shape[1]) if column not in boundary.fixed]
         unit = box.new_zeros(n if free else 1, box.shape[1])

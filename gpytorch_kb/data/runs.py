@@ -87,6 +87,7 @@ class Runs:
     variance: Tensor
     gradients: Tensor
     derivatives: tuple[Derivatives, ...] = ()
+    output_names: Names = None
 
     def __post_init__(self) -> None:
         observed = (self.Y, self.gradients, *(extra.values for extra in self.derivatives))
@@ -111,6 +112,8 @@ class Runs:
         for one, other in itertools.combinations(range(4), 2):
             require_same_index(given[one], given[other], labels[other])
         X = as_points(X, labels[0], dim, names)
+        output_names = column_names(Y) or ((Y.name,) if isinstance(getattr(Y, "name", None), str) and Y.name else None)
+        Y = next(iter(Y.values())) if isinstance(Y, dict) and len(Y) == 1 else Y
         count, dim = X.shape
         if Y is None and gradients is None and count:
             raise ValueError(
@@ -136,7 +139,7 @@ class Runs:
                     f"{labels[3]} has shape {tuple(gradients.shape)}, but needs {(count, dim)}, like {labels[0]}. "
                     "Put NaN where a partial was not observed."
                 )
-        return cls(X, Y.to(X), variance.to(X), gradients.to(X))
+        return cls(X, Y.to(X), variance.to(X), gradients.to(X), (), output_names)
 
     def plus(self, more: Runs) -> Runs:
         columns = (
@@ -147,7 +150,14 @@ class Runs:
 
     def to(self, device: torch.device) -> Runs:
         extras = tuple(extra.resolved(self.X.shape[1], None, device) for extra in self.derivatives)
-        return Runs(self.X.to(device), self.Y.to(device), self.variance.to(device), self.gradients.to(device), extras)
+        return Runs(
+            self.X.to(device),
+            self.Y.to(device),
+            self.variance.to(device),
+            self.gradients.to(device),
+            extras,
+            self.output_names,
+        )
 
     @property
     def sites(self) -> Tensor:

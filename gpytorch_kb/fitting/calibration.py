@@ -66,11 +66,18 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
         hyper = search.stacked([replace(candidates[number].hyper, calibration=Calibration()) for number in numbers])
         latent = conditioned(search, hyper)
         squares, counts = torch.broadcast_tensors(*latent.squares())
-        if search.likelihood.samples is not None:
-            squares, _, counts, variance = search.likelihood.terms(hyper)
-            squares, counts = squares / variance, counts.expand(squares.shape)
+        if search.likelihood.samples is not None or hyper.rank:  # Some of the rows did not steer the fit.
+            steering, _, fewer, variance = search.likelihood.terms(hyper)
+            squares = (steering / variance).maximum(bool(hyper.rank) * squares * fewer / counts)
+            counts = fewer.expand(squares.shape)
         # Dividing by count - 2 gives the variance of the Student-t posterior (Stephenson 2008, section 2.2).
         ratios = squares / (counts - 2).clamp_min(1) + (RESOLUTION * data.scales.spread) ** 2 / hyper.variance
+        if hyper.rank:  # Directions fitted to the gradients flatter them. Leaving out whole runs shows how much.
+            gaps, variances = (
+                part[search.likelihood.observations.kind == 0]
+                for part in latent.left_out(search.likelihood.observations.site)
+            )
+            ratios = ratios.maximum((gaps.square().nansum() / variances.nansum()).nan_to_num(0.0))
         ratios = ratios if search.profile else torch.ones_like(ratios)
         found = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)
         errors = left_out_error(data, search.likelihood.observations, hyper, latent)

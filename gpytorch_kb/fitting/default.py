@@ -25,6 +25,7 @@ REVIEW = 12
 """After this many evaluations, only the most promising candidates go on."""
 EARLY_REVIEW = 6
 """For a stationary GP. It has settled by then, so noise that has not yet paid is not there."""
+HEDGE = 0.1
 WARM_EVALUATIONS = 6
 SCREENING_ROWS = 250
 SCARCE = 12
@@ -163,7 +164,22 @@ class _Fit:
             found += [c._replace(hyper=c.hyper.updated(sceptical=c.hyper.box.new_ones(1))) for c in rivals]
             noises = NOISES & min(found, key=lambda c: c.score).hyper.values.keys()
             found = [c for c in found if NOISES & c.hyper.values.keys() == noises]
-        return self.finished(self.kept(found, self.data.fitted_observations.reduced_size), others)
+        return self.finished(self.hedged(self.kept(found, self.data.fitted_observations.reduced_size), others), others)
+
+    def hedged(self, members: list[Candidate], others: Sequence[Hyperparameters]) -> list[Candidate]:
+        """A few levels cannot show what happens between them, so one member allows for the most that might."""
+        spacing = self.pool.level_spacing
+        if not (self.shaped and self.options.average and spacing.isfinite().any()):
+            return members
+        hyper = next((h for h in others if h.is_plain and "sceptical" not in h.values), members[0].hyper)
+        ridge = hyper.values["ridge"] * spacing.isinf() if "ridge" in hyper.values else None
+        hyper = hyper.updated(
+            lengthscale=hyper.values["lengthscale"].minimum(spacing), ridge=ridge, importance=None, plane=None
+        )
+        search = self.search(self.data.fitted_observations)
+        (hedge,) = assessed(search, [self.prepared(search, self.pool.candidate(hyper))], self.pool.probes)
+        weights = [(1 - HEDGE) * member.hyper.weight for member in members] + [HEDGE]
+        return [c._replace(hyper=replace(c.hyper, weight=w)) for c, w in zip([*members, hedge], weights, strict=True)]
 
     def without_enough_runs(self) -> list[Hyperparameters]:
         """The rows cannot identify a variance, so the boundaries' samples give the scale and the lengthscales."""

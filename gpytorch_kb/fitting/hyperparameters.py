@@ -121,6 +121,8 @@ def declarations(scales: Scales) -> dict[str, Hyperparameter]:
         # Further directions, per width, in which the gradients mostly lie, and how quickly it changes along each.
         "directions": Hyperparameter(width.repeat(DIRECTIONS)),
         "sharpness": Hyperparameter(one.repeat(DIRECTIONS), True, (-12, 3), 1.0, StudentT(1, 3)),
+        # With directions, the slopes' columns have these lengthscales, times the first sharpness. Others hold 0.
+        "remainder": Hyperparameter(width),
         # A factor on every lengthscale, by which a search moves very many at once.
         "reach": Hyperparameter(one, True, (-6, 6), 2.0, neutral=1.0),
         # 1 if the trend has a plane.
@@ -224,6 +226,8 @@ class Hyperparameters:
         data = self.told(data)
         if "directions" in values:
             values["ridge"] = self.values["directions"].unflatten(-1, (DIRECTIONS, -1)) * values["sharpness"].mT
+            remainder = values["remainder"] / values["sharpness"][..., :1]
+            values["lengthscale"] = remainder.where(remainder > 0, values["lengthscale"])
         if "reach" in values:
             values["lengthscale"] = values["lengthscale"] * values["reach"]
         if "ridge" in values:
@@ -257,6 +261,16 @@ class Hyperparameters:
         if "sample_noise" in self.values:
             noise = noise + self.values["sample_noise"] * (observations.source >= 0)
         return noise + observations.floor
+
+    def main_directions(self, columns: tuple[int, ...]) -> Tensor:
+        """The `... x c x r` raw steps along them."""
+        steps = self.values["directions"].unflatten(-1, (DIRECTIONS, -1)) * self.box.diff(dim=0)
+        return steps[..., : self.rank, list(columns)].mT
+
+    @property
+    def rank(self) -> int:
+        directions = self.values.get("directions")
+        return 0 if directions is None else int(directions.view(-1, DIRECTIONS, self.box.shape[1]).any(2).sum(1).max())
 
     def span(self, observations: Observations) -> Tensor | None:
         """`Observations.span`, if the slopes are exact and the other rows' errors independent."""

@@ -11,7 +11,8 @@ from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.runs import require_few_rows
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
-from gpytorch_kb.kernels.rows import join
+from gpytorch_kb.inputs import across
+from gpytorch_kb.kernels.rows import Rows, join
 from gpytorch_kb.processes.gaussian import density_terms, places
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.reduction import reduction
@@ -31,6 +32,19 @@ def boundary_evidence(hyper: Hyperparameters, data: TrainingData) -> Tensor | fl
     if not ((data := hyper.told(data)).samples.informative and hyper.is_plain):
         return 0.0
     return data.samples.log_likelihood(hyper.prior(data), hyper.values["outputscale"].ndim - 1)
+
+
+def _along_main_directions(
+    hyper: Hyperparameters, rows: Rows, columns: Tensor, noise: Tensor
+) -> tuple[Rows, Tensor, Tensor]:
+    """Only the slopes along them steer a fit. The others are nearly zero, and so many that they would swamp it."""
+    *dense, last = rows
+    first, count, own = sum(segment.size for segment in dense), len(last.points), across(last.wrt)
+    steps, slopes = hyper.main_directions(own), columns[..., first:, :].unflatten(-2, (len(own), count))
+    along = torch.einsum("...cr,...cnq->...rnq", steps, slopes).flatten(-3, -2)
+    per_width = noise[..., first : first + count] * hyper.box.diff(dim=0)[0, own[0]] ** 2
+    noise = torch.cat([noise[..., :first], per_width.tile(hyper.rank)], -1)
+    return [*dense, last._replace(along=steps)], join([columns[..., :first, :], along], -2), noise
 
 
 class Likelihood:
@@ -71,7 +85,10 @@ class Likelihood:
         latent, gains = hyper.latent(observations, self.rows, output) if values is None else (values, 1.0)
         noise = (hyper.noise(self.data, observations) if noise is None else noise) * gains**2 / variance[..., None]
         columns = join([(latent - mean)[..., None], basis], -1)
-        if reduced := reduction(prior, rows, hyper.span(observations), None):
+        reduced = None
+        if hyper.rank and not vague and across(rows[-1].wrt):
+            rows, columns, noise = _along_main_directions(hyper, rows, columns, noise)
+        elif reduced := reduction(prior, rows, hyper.span(observations), None):
             (inside, outside), rows = reduced.split(columns.mT), reduced.rows
             columns, noise = inside.mT, reduced.noise(noise)
         else:
@@ -80,7 +97,7 @@ class Likelihood:
         if (shared := hyper.shared_errors(observations, gains)) is not None:
             shared = shared / variance[..., None, None]
             tiles = [tile + shared[..., r, c] for tile, (r, c) in zip(tiles, places(tiles), strict=True)]
-        round_off = 0.0 if reduced else prior.round_off(rows)
+        round_off = 0.0 if rows[-1].along is not None else prior.round_off(rows)
         squares, determinant, count = density_terms(tiles, noise, columns, round_off, flat=not vague)
         if reduced:
             more = reduced.other_terms()

@@ -20,7 +20,7 @@ from gpytorch_kb.kernels.squeeze import limits_of
 from gpytorch_kb.processes.outputs import anchors_for
 from gpytorch_kb.processes.prior import with_known
 
-PROBES = 128
+PROBES, FEW_LEVELS = 128, 4
 MANY_SLOPES = 10
 """With gradients in more columns, lengthscales start in inverse proportion to them."""
 PLAIN = NOISES | {"lengthscale", "outputscale", "error", "error_length", "reach"}
@@ -67,6 +67,17 @@ RECIPES = {
 """The first is the one against which noise is tested."""
 
 
+def on_edges(points: Tensor, data: TrainingData) -> Tensor:
+    """The boundaries' values with some of the points pushed out to the bounds, where a sign is likeliest to change."""
+    if data.layout.level is not None:
+        return points.new_empty(0)
+    pushed = data.scales.bounds.mean(0).lerp(points[:32], 4.0).clamp(*data.scales.bounds)
+    try:
+        return data.boundaries.known(pushed, ()).flatten(-2)
+    except ValueError:  # It need not be finite right on them.
+        return points.new_empty(0)
+
+
 class Pool:
     def __init__(self, data: TrainingData, options: FitOptions, declared: Mapping[str, Hyperparameter]) -> None:
         self.data, self.options, self.declared, self.box = data, options, declared, data.scales.box
@@ -97,6 +108,14 @@ class Pool:
                 'runs and bounds must be positive. Leave it out: log_inputs="auto" learns a shifted logarithm.'
             )
         return lower.new_tensor([column in chosen for column in range(len(lower))], dtype=torch.bool)
+
+    @cached_property
+    def level_spacing(self) -> Tensor:
+        """For a column in which a grid of runs has very few levels, the widest gap between them. Else infinity."""
+        X = self.data.runs.X.sort(0).values
+        gaps = X.diff(dim=0) if len(X) >= 8 and not self.data.observations.kind.any() else X.new_zeros(1, X.shape[1])
+        levels = 1 + (gaps > 0).sum(0)
+        return gaps.amax(0).where((levels > 1) & (levels <= FEW_LEVELS), torch.inf)
 
     def _padded(self) -> Tensor:
         """People predict a little beyond their runs, so a warp's pole must not lie right beside the outermost."""
@@ -138,7 +157,11 @@ class Pool:
         if not self.transformable:
             return None
         anchors = anchors_for(
-            self.data.observations.level, self.known, self.data.samples.levels, bool(self.options.log_output)
+            self.data.observations.level,
+            self.known,
+            self.data.samples.levels,
+            on_edges(self.probes[0].points, self.data),
+            bool(self.options.log_output),
         )
         return None if anchors.isnan().any() else anchors
 
@@ -201,6 +224,8 @@ class Pool:
             "error": fixed.new_tensor([slot in inferred for slot in range(self.data.scales.errors)]),
             "ridge": ~fixed | ("departure" in hyper.values),
             "approach": fixed,
+            "sharpness": torch.arange(DIRECTIONS, device=fixed.device) < hyper.rank,
+            "lengthscale": hyper.values.get("remainder", 0 * fixed) == 0,
         }
         searched = {}
         for name, value in hyper.values.items():
@@ -275,14 +300,19 @@ class Pool:
 
     def _rotated(self, hyper: Hyperparameters, latent: Tensor) -> Hyperparameters:
         _, sizes, vectors = torch.linalg.svd(self._per_width(latent), full_matrices=False)
-        directions, count = self.box.new_zeros(DIRECTIONS, self.box.shape[1]), min(DIRECTIONS, len(sizes))
-        directions[:count, cast(tuple, self.slopes)[1]] = vectors[:count]
-        sharpness = pad(sizes[:count] / sizes[0], (0, DIRECTIONS - count)).nan_to_num(0.0).clamp_min(1e-4)
-        # What the directions leave of the gradients is what the lengthscales must still allow.
-        left = (sizes[count:].square().sum() / sizes.square().sum()).nan_to_num(1.0).sqrt().clamp_min(0.01)
-        lengthscale = hyper.values["lengthscale"].clone()
-        lengthscale[cast(tuple, self.slopes)[1]] /= left
-        return hyper.updated(directions=directions.flatten(), sharpness=sharpness, lengthscale=lengthscale)
+        sizes, columns, dim = (sizes / sizes[0]).nan_to_num(1.0), cast(tuple, self.slopes)[1], self.box.shape[1]
+        rank = min(DIRECTIONS, int((sizes > 1e-3).sum()), len(columns) - 1, (len(sizes) + 1) // 2)
+        directions, remainder = self.box.new_zeros(DIRECTIONS, dim), self.box.new_zeros(dim)
+        directions[:rank, columns] = vectors[:rank]
+        # What they leave of these gradients is what the lengthscales must allow, and they will leave more of others.
+        left = 2 * sizes[rank:].norm().clamp_min(1e-5) / (len(columns) - rank) ** 0.5
+        remainder[columns] = (self.box[1] - self.box[0])[columns] / left
+        sharpness, lengthscale = (
+            pad(sizes[:rank], (0, DIRECTIONS - rank), value=1.0),
+            self.declared["lengthscale"].default,
+        )
+        shape = {"directions": directions.flatten(), "sharpness": sharpness, "remainder": remainder}
+        return hyper.updated(**shape, lengthscale=lengthscale, reach=None)
 
     def _steepest(self, latent: Tensor, every_column: bool) -> Tensor:
         """The direction of the least-squares slope, along which a ridge starts."""

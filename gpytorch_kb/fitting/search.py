@@ -38,8 +38,7 @@ class Candidate(NamedTuple):
 
     @property
     def unknowns(self) -> int:
-        rotation = int(self.hyper.values["directions"].count_nonzero()) if "directions" in self.hyper.values else 0
-        return rotation + sum(int(mask.sum()) for name, mask in self.searched.items() if name != "outputscale")
+        return sum(int(mask.sum()) for name, mask in self.searched.items() if name != "outputscale")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Search:
             alike[
                 kernel,
                 "departure" in hyper.values,
-                "directions" in hyper.values,
+                hyper.rank and number + 1,
                 linearised,
                 self.evidence and hyper.is_plain,
             ].append(number)

@@ -3,6 +3,7 @@
 Each GP needs one factorisation, however many outputs it serves. See docs/outputs.md.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,8 +18,9 @@ from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.calibration import LEAST_WEIGHT, left_out_error
 from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters
+from gpytorch_kb.fitting.pool import on_edges
 from gpytorch_kb.fitting.search import score
-from gpytorch_kb.kernels.rows import Rows
+from gpytorch_kb.kernels.rows import Rows, join
 from gpytorch_kb.processes.average import Average
 from gpytorch_kb.processes.gaussian import FIT_NUGGET
 from gpytorch_kb.processes.outputs import anchors_for
@@ -82,13 +84,27 @@ class Borrowed(NamedTuple):
         return self.ratios * self.hyper.calibration.variance_factor
 
 
-def _for_outputs(hyper: Hyperparameters, data: TrainingData, rows: Observations) -> tuple[Hyperparameters, Tensor]:
+def _varies(rows: Observations) -> Tensor:
+    return (rows.values != rows.values[:, :1] * (rows.kind == 0)).any(1)
+
+
+def _as_neighbours(ratios: Tensor, varies: Tensor) -> Tensor:
+    """An output that was the same in every run may vary elsewhere, as ahead of a front. Its neighbours say how much."""
+    if not len(others := varies.nonzero()[:, 0]):
+        return ratios.clamp_min(1)
+    after = torch.searchsorted(others, torch.arange(len(ratios)).to(others)).clamp_max(len(others) - 1)
+    return ratios.where(varies, ratios[others[after]].maximum(ratios[others[(after - 1).clamp_min(0)]]).maximum(ratios))
+
+
+def _for_outputs(
+    hyper: Hyperparameters, data: TrainingData, rows: Observations, probes: Rows
+) -> tuple[Hyperparameters, Tensor]:
     """With the constants of its map set from each output's values, and which outputs that suits."""
-    suits = torch.ones_like(rows.values[:, 0], dtype=torch.bool)
+    suits = (_varies(rows) & (len(rows) > 3)) | hyper.is_plain
     if "power" in hyper.values:
-        known = rows.rows[0].known(())[..., 1:]
-        anchors = anchors_for(rows.level, known, rows.level[:, :0], insist=False)
-        hyper, suits = hyper.updated(anchors=anchors.nan_to_num(1.0)), ~anchors[:, 0].isnan()
+        known = join([segment.known(())[..., 1:] for segment in (rows.rows[0], *probes)], -2)
+        anchors = anchors_for(rows.level, known, rows.level[:, :0], on_edges(probes[0].points, data), insist=False)
+        hyper, suits = hyper.updated(anchors=anchors.nan_to_num(1.0)), suits & ~anchors[:, 0].isnan()
     if hyper.has_one_sign:
         plain = hyper.updated(departure=0 * hyper.values["departure"])
         size = plain.latent(rows, rows.rows, plain.output(data))[0][:, rows.kind == 0].median(-1, True).values
@@ -100,7 +116,7 @@ def borrow(hyper: Hyperparameters, data: TrainingData, rows: Observations, probe
     calibration, ones = hyper.calibration, rows.values.new_ones(len(rows.values))
     if not len(rows):
         return Borrowed(hyper, Posterior(hyper.prior(data, hyper.values["outputscale"][0])), ones, ones)
-    hyper, suits = _for_outputs(hyper, data, rows)
+    hyper, suits = _for_outputs(hyper, data, rows, probes)
     output = hyper.output(data)
     values = hyper.latent(rows, rows.rows, output)[0]
     suits &= values.isfinite().all(-1)
@@ -109,6 +125,9 @@ def borrow(hyper: Hyperparameters, data: TrainingData, rows: Observations, probe
     latent = rows.assimilated(prior, values, hyper.noise(data, rows), None, hyper.span(rows)).merged()
     (squares, count), floor = latent.squares(), (RESOLUTION * rows.values.abs().amax(-1)).square() + 1e-200
     ratios = squares / (count - 2).clamp_min(1) + floor / hyper.values["outputscale"]
+    ratios = _as_neighbours(ratios, _varies(rows)) if hyper.is_plain else ratios
+    if len(rows) < len(data.runs.X) and count < 8:  # So few of its runs may be alike by chance.
+        ratios = ratios.clamp_min(math.exp(min(0, 3 - count)))
     if not calibration.student_t:  # The variance was given, or the runs are too few to estimate one.
         ratios = ones if calibration == Calibration() else ratios.clamp_min(1)
     risks = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -40,6 +42,10 @@ class Average(Process):
         for member, weight, *pair in zip(self.members, weights, first.parts[0], second.parts[0], strict=True):
             covariance = torch.addcmul(covariance, weight, member.covariance(*pair))
         return covariance
+
+    def magnitude(self, moments: Moments) -> Tensor:
+        each = zip(self.members, moments.parts[0], self.weights[..., None].unbind(-2), strict=True)
+        return reduce(add, [weight * member.magnitude(own) for member, own, weight in each])
 
     def paths(self, shape: torch.Size) -> Paths:
         """Each path is a draw from one member."""

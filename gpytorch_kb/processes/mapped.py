@@ -24,6 +24,10 @@ class Linearisation(NamedTuple):
     terms: list[list[tuple[int, Tensor]]]
     """For each segment, the latent segments that it depends on, each with its `... x n` coefficients."""
 
+    @property
+    def squared(self) -> "Linearisation":
+        return self._replace(terms=[[(k, c.square()) for k, c in terms] for terms in self.terms])
+
     def pieces(self, latent: Tensor, dim: int = -1) -> Sequence[Tensor]:
         return latent.split([segment.points.shape[-2] for segment in self.latent.rows], dim)
 
@@ -61,7 +65,7 @@ class Mapped(Process):
         if self.centre is not None:
             own = self.latent.at(linear.latent.rows)
             linear = linear._replace(mean=linear.mean + linear.carry(own.mean - linear.latent.mean), latent=own)
-        squared = linear._replace(terms=[[(k, c.square()) for k, c in terms] for terms in linear.terms])
+        squared = linear.squared
         variance, prior_variance = squared.carry(linear.latent.variance), squared.carry(linear.latent.prior_variance)
         if pairs := sorted({(k, j) for terms in linear.terms for n, (k, _) in enumerate(terms) for j, _ in terms[:n]}):
             between = dict(zip(pairs, self.latent.row_by_row(linear.latent, pairs), strict=True))
@@ -80,6 +84,9 @@ class Mapped(Process):
     def covariance(self, first: Moments, second: Moments) -> Tensor:
         latent = self.latent.covariance(first.parts.latent, second.parts.latent)
         return first.parts.carry(second.parts.carry(latent, -1, matrix=True), -2, matrix=True)
+
+    def magnitude(self, moments: Moments) -> Tensor:
+        return moments.parts.squared.carry(self.latent.magnitude(moments.parts.latent)) + self.least_variance
 
     def paths(self, shape: torch.Size) -> Paths:
         draw = self.latent.paths(shape)

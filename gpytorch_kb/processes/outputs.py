@@ -69,15 +69,18 @@ class BoxCox:
         return self._derivatives(self.typical * value, log, ratio == curved, 1 - self.power, -self.power)
 
 
-def anchors_for(runs: Tensor, known: Tensor, others: Tensor, insist: bool) -> Tensor:
-    """As for `BoxCox`, or NaN where it does not suit. They come from `... x N`, `... x n x J` and `... x m` values."""
+def anchors_for(runs: Tensor, known: Tensor, others: Tensor, edges: Tensor, insist: bool) -> Tensor:
+    """As for `BoxCox`, or NaN where it does not suit.
+
+    The values are `... x N`, `... x n x J`, `... x m` and `... x e`. Those on the box's edges may be zero.
+    """
     seen, logs = join([runs, known.flatten(-2), others], -1, 1), runs.abs().log()
-    suits = (seen > 0).all(-1) | (seen < 0).all(-1)
+    suits = (seen * (sign := seen[..., :1].sign()) > 0).all(-1) & (edges * sign >= -1e-12 * runs[..., :1].abs()).all(-1)
     if not insist:  # A boundary far below every run is in effect zero, and a logarithm would plunge there, unseen.
         least, most = logs.aminmax(dim=-1, keepdim=True)
         suits &= (least - known.abs().amax(-2).log() <= ((most - least) / 2).clamp_min(3)).all(-1)
     anchors = torch.stack([seen.abs().amin(-1), logs.mean(-1).exp(), seen.abs().amax(-1)], -1)
-    return (seen[..., :1].sign() * anchors).where(suits[..., None], torch.nan)
+    return (sign * anchors).where(suits[..., None], torch.nan)
 
 
 class Departure(NamedTuple):

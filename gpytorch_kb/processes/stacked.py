@@ -26,6 +26,9 @@ class Scaled(Process):
     def covariance(self, first: Moments, second: Moments) -> Tensor:
         return self.process.covariance(first.parts, second.parts) * self.factors[:, None, None]
 
+    def magnitude(self, moments: Moments) -> Tensor:
+        return self.process.magnitude(moments.parts) * self.factors[:, None]
+
     def paths(self, shape: torch.Size) -> Paths:
         draw = self.process.paths(shape)
         return lambda rows: torch.lerp(self.process.at(rows).mean, draw(rows), self.factors.sqrt()[:, None])
@@ -61,6 +64,9 @@ class Stacked(Process):
     def covariance(self, first: Moments, second: Moments) -> Tensor:
         each = zip(self.parts, first.parts, second.parts, strict=True)
         return self._joined([part.covariance(left, right) for part, left, right in each], 2)
+
+    def magnitude(self, moments: Moments) -> Tensor:
+        return self._joined([part.magnitude(own) for part, own in zip(self.parts, moments.parts, strict=True)])
 
     def paths(self, shape: torch.Size) -> Paths:
         each = zip(self.parts, self.outputs, strict=True)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
+from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
+from gpytorch_kb.kernels.squeeze import LOGARITHMIC
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.posterior import Posterior, condition
 from gpytorch_kb.processes.process import Process
@@ -64,6 +66,15 @@ class State:
             with torch.no_grad():
                 results[compute] = compute(self)
         return results[compute]
+
+    def require_slopes_at(self, X: Tensor, wrts: list[Wrt]) -> None:
+        """A logarithm puts 0 endlessly far away."""
+        for own in (own for own in cast(Any, self).stored.modules() if hasattr(own, "of_member")):
+            limits, columns = own.of_member(0).get("limits"), [c for wrt in wrts for c in across(wrt) or wrt]
+            if limits is not None and ((limits == LOGARITHMIC) & (X <= 0))[:, columns].any():
+                raise ValueError(
+                    "A log input has no slope at its limit of 0. Ask within the runs' range, or pass log_inputs=()."
+                )
 
     def _process(self) -> Process:
         process = self.given_runs()

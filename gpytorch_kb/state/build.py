@@ -82,7 +82,7 @@ def build_state(
     spread = 1.0 if outputscale is None else as_tensor(outputscale, "outputscale").abs().max().sqrt().item() or 1.0
     given, logged = {"kernel": own_kernel or str(kernel), **given}, _log_columns(log_inputs, dim, names)
     layout = Layout(resolve_boundaries(boundaries, dim, names), bool(own_kernel and own_kernel.separate))
-    own_names = {0, *(column_names(train_Y) or [getattr(train_Y, "name", 0)])}
+    own_names = {0, *(runs.output_names or ())}
     for each in layout.stated:
         if not own_names.issuperset(each.outputs or ()) or getattr(each, "y", runs.Y).ndim > 1:
             raise ValueError(f"{each} is for other outputs, but the model has one. Give train_Y a column for each.")

@@ -64,7 +64,13 @@ def _of_outputs(state: OutputsState) -> dict[str, Any]:
 def _of_one(state: ModelState) -> dict[str, Any]:
     runs = state.data.runs
     return _of_fit(state) | {
-        "runs": {"X": runs.X, "Y": runs.Y, "variance": runs.variance, "gradients": runs.gradients},
+        "runs": {
+            "X": runs.X,
+            "Y": runs.Y,
+            "variance": runs.variance,
+            "gradients": runs.gradients,
+            "output_names": runs.output_names,
+        },
         "derivatives": [{"X": d.X, "values": d.values, "wrt": d.wrt, "variance": d.variance} for d in runs.derivatives],
         "new_variance": state.data.new_variance,
     }

@@ -77,7 +77,13 @@ class Setting:
         )
         with self.blaming(output):
             runs: dict[str, Any] = {"train_Yvar": variance, "train_dY": own.gradients, "missing": True}
-            return build_state(X, own.Y, boundaries, **runs, **options | (given or {}))
+            return build_state(
+                X,
+                {self.output_names[output]: own.Y} if self.output_names else own.Y,
+                boundaries,
+                **runs,
+                **options | (given or {}),
+            )
 
     def grouped(self, table: Table) -> list[Group]:
         """Outputs share if they are many and alike, and have the same exact boundaries and no stated noise."""

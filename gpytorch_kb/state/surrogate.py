@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary, KnownFunction
 from gpytorch_kb.boundaries.layout import contains
 from gpytorch_kb.boundaries.projected import known_on
+from gpytorch_kb.fitting.pool import FEW_LEVELS
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import Segment, join
 from gpytorch_kb.processes.process import Moments, Paths
@@ -83,6 +85,16 @@ def _edges(face: KnownBoundary, others: Sequence[Any], free: list[int], box: Ten
     ]
 
 
+def _fills(X: Tensor) -> bool:
+    """Whether the samples fill their box, by rank. A coarse grid or a curve needs the runs to fill its gaps."""
+    ranks = torch.stack([column.unique(return_inverse=True)[1] for column in X.T], 1).double().cpu()
+    if len(X) < X.shape[1] + 4 or ranks.amax(0).min() < FEW_LEVELS:
+        return False
+    probes, chance = torch.from_numpy(np.random.default_rng(0).random((256 + len(X), X.shape[1]))).split([256, len(X)])
+    own, usual = (torch.cdist(probes, each).amin(1).mean() for each in ((ranks + 0.5) / (ranks.amax(0) + 1), chance))
+    return bool(own < 1.5 * usual)
+
+
 def with_surrogates(
     stated: Sequence[Any], box: Tensor, saved: Sequence[Any] | None, every_face: bool, build: Callable[..., ModelState]
 ) -> list[Any]:
@@ -104,7 +116,7 @@ def with_surrogates(
         planes, at_limit = [each for each in found if isinstance(each, KnownBoundary)], samples.X.isinf().any()
         face: Any = samples.fixed and free and KnownBoundary(samples.fixed, 0.0, error=samples.error)
         own_face = face and not any(contains(face, other) or contains(other, face) for other in planes)
-        if own_face and (given or at_limit or (saved is None and every_face and len(samples.X) > len(free) + 3)):
+        if own_face and (given or at_limit or (saved is None and every_face and _fills(samples.X[:, free]))):
             X = samples.X[:, free].to(box)
             bounds = torch.stack(torch.cat([box[:, free], X]).aminmax(dim=0))
             state = build(free, X, samples.y, _edges(face, planes, free, box), bounds, given)
