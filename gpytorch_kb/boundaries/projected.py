@@ -50,6 +50,7 @@ class BoundarySet:
         """`1 x d` rows that together hold each column's sites, and otherwise NaN."""
         self.fixed_columns = sorted({column for site in sites for column in site})
         self.infinite = [boundary for boundary in layout.boundaries if any(map(math.isinf, boundary.fixed.values()))]
+        self._ones: dict[Wrt, Tensor] = {}
         self._plans: dict[tuple[Wrt, bool], Any] = {}
 
     def _as_points(self, places: list[dict[int, float]]) -> Tensor:
@@ -110,8 +111,12 @@ class BoundarySet:
 
     def of_one(self, wrt: Wrt) -> Tensor:
         """The `1 + J` values of the function 1: zero wherever a derivative is taken of it."""
-        calls, order = self._plan(wrt, by_boundary=False)
-        return torch.cat([self.limits.new_full(moved.shape[:1], not needed) for _, needed, moved, _ in calls])[order]
+        if wrt not in self._ones:
+            calls, order = self._plan(wrt, by_boundary=False)
+            with torch.inference_mode(False):
+                each = [self.limits.new_full(moved.shape[:1], not needed) for _, needed, moved, _ in calls]
+                self._ones[wrt] = torch.cat(each)[order]
+        return self._ones[wrt]
 
     def evaluate(self, function: Function, X: Tensor, wrt: Wrt) -> Tensor:
         """The `... x n x (1 + J) x k` values of a function that gives `... x n x k`."""

@@ -20,11 +20,8 @@ from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.processes.posterior import Posterior
 
-EVALUATIONS = 35
-REVIEW = 12
-"""After this many evaluations, only the most promising candidates go on."""
-EARLY_REVIEW = 6
-"""For a stationary GP. It has settled by then, so noise that has not yet paid is not there."""
+AVERAGED, SINGLE, STATIONARY = (9, 25), (4, 20), (6, 35)
+"""By the kind of fit: the evaluations after which only the most promising candidates go on, and the most in all."""
 HEDGE = 0.1
 WARM_EVALUATIONS = 6
 SCREENING_ROWS = 250
@@ -60,6 +57,7 @@ class _Fit:
         if not isinstance(given.kernel, str):
             self.declared |= given.kernel.declarations(self.declared["lengthscale"].unit)
         self.pool, self.shaped = Pool(data, options, self.declared), "shape" in options.free
+        self.review, self.evaluations = (AVERAGED if options.average else SINGLE) if self.shaped else STATIONARY
         self.stated_noise = bool((data.fitted_observations.variance > 0).any())
         self.stated_errors = bool(data.layout.emulated_samples) or any(
             0 < b.doubt < math.inf for b in data.layout.stated
@@ -98,14 +96,14 @@ class _Fit:
 
         def promising(found: list[Candidate]) -> list[int]:
             best = list(range(count))
-            if count > MOST_MEMBERS:
-                best = np.argsort([c.score for c in assessed(search, found[:count], probes)])[:MOST_MEMBERS].tolist()
+            if count > (most := MOST_MEMBERS if self.options.average else 2):
+                best = np.argsort([c.score for c in assessed(search, found[:count], probes)])[:most].tolist()
             hopeful = [
                 k for k in range(count, len(found)) if found[k].loss < found[0].loss + (1 if self.shaped else -1)
             ]
             return [*best, *hopeful, *[0] * bool(hopeful)]
 
-        review = REVIEW if self.shaped else EARLY_REVIEW, promising
+        review = self.review, promising
         found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
         if not (twin := noticed(search, found[:count], found[count:])):
             return found[:count]
@@ -117,7 +115,7 @@ class _Fit:
             )
             for c in self.starts(search, noises)[1:]
         ]
-        return self.contest(search, [self.prepared(search, twin), *others], False, EVALUATIONS, 1.0)
+        return self.contest(search, [self.prepared(search, twin), *others], False, self.evaluations, 1.0)
 
     def kept(self, candidates: list[Candidate], rows: int) -> list[Candidate]:
         if not self.shaped:
@@ -141,7 +139,7 @@ class _Fit:
         """The members, and all that were tried, best first."""
         first, *later = _stages(self.data.fitted_observations)
         search = self.search(first)
-        found = self.contest(search, self.starts(search, self.announced), True, EVALUATIONS, 1.0)
+        found = self.contest(search, self.starts(search, self.announced), True, self.evaluations, 1.0)
         members = self.kept(found, self.data.fitted_observations.reduced_size)
         for rows in later:
             search, few = self.search(rows), rows.reduced_size < 800
@@ -192,7 +190,7 @@ class _Fit:
         searched = {
             name: mask for name, mask in self.pool.candidate(start).searched.items() if name.endswith("lengthscale")
         }
-        hyper = search.improve([Candidate(start, searched)], EVALUATIONS)[0].hyper
+        hyper = search.improve([Candidate(start, searched)], self.evaluations)[0].hyper
         if "outputscale" not in free:
             return [hyper]
         prior, rows = hyper.prior(data), data.fitted_observations

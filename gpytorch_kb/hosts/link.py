@@ -65,9 +65,10 @@ class Link:
         """The map to raw units from those of the `... x d` points: `... x 1 x d` for x, and `... x 1` for y."""
         if stated is None and not self.transforms:
             return None
-        shift = like.new_zeros(1, like.shape[-1], dtype=torch.float64)
-        stretch = torch.ones_like(shift)
-        if (transform := self.transforms.get("input_transform")) is not None:
+        if (transform := self.transforms.get("input_transform")) is None:
+            shift = like.new_zeros(1, like.shape[-1], dtype=torch.float64)
+            stretch = torch.ones_like(shift)
+        else:
             shift, stretch = transform.offset.double(), transform.coefficient.double()
             if transform.reverse:
                 shift, stretch = -shift / stretch, 1 / stretch

@@ -77,6 +77,8 @@ class Stationary(Factor):
         """The sum over columns of log k(u1 - u2)."""
         if diag:
             return total(self.log_correlation(u1 - u2))
+        if u1.shape[-1] == 1:
+            return self.log_correlation(u1 - u2.mT)
         offsets = u1[..., :, None, :] - u2[..., None, :, :]
         return total(self.log_correlation(offsets.flatten(-3, -2))).unflatten(-1, offsets.shape[-3:-1])
 
@@ -86,6 +88,8 @@ class Stationary(Factor):
 
     def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
         """k(a1) k(a2) / k(a1 - a2) - 1, for offsets from a site."""
+        if diag and a1 is a2:
+            return (2 * total(self.log_correlation(a1))).expm1_()
         ends = as_pair(total(self.log_correlation(a1)), total(self.log_correlation(a2)), diag)
         return (ends[0] + ends[1] - self._between(a1, a2, diag)).expm1_()
 
@@ -118,20 +122,24 @@ class _StationaryPair:
         self, factor: Stationary, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin]
     ) -> None:
         self.factor, self.x1, self.x2, self.columns, self.diag = factor, x1, x2, columns, diag
-        origin = x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
-        for pin in pins:
-            origin = torch.where(_mask(pin.columns, x1.shape[-1], x1.device), pin.site, origin)
+        origin = pins[0].site if pins else x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
+        if pins and (len(pins) > 1 or (len(columns) > len(pins[0].columns) and x2.shape[-2])):
+            origin = x2.detach()[..., :1, :] if x2.shape[-2] else origin
+            for pin in pins:
+                origin = torch.where(_mask(pin.columns, x1.shape[-1], x1.device), pin.site, origin)
         u1, same = (x1 - origin) / factor.lengthscale, x2 is x1
         u2 = u1 if same else (x2 - origin) / factor.lengthscale
         if diag and same:
             self.unpinned = u1.new_ones(u1.shape[:-1])
         else:
             first = take(u1, columns)
-            self.unpinned = factor.on(columns).correlation(first, first if same else take(u2, columns), diag)
+            second = first if same else take(u2, columns)
+            self.unpinned = factor.on(columns).correlation(first, second, diag)
         self.pins, self.pinned_columns = [], tuple[int, ...]()
         for own, _ in pins:
-            a1 = take(u1, own)
-            a2 = a1 if same else take(u2, own)
+            reused = own == columns and not (diag and same)
+            a1 = first if reused else take(u1, own)
+            a2 = a1 if same else second if reused else take(u2, own)
             self.pins.append((own, a1, a2, factor.on(own).leak(a1, a2, diag)))
             self.pinned_columns += own
         self._column_ratios: dict[tuple[int, int, int], Tensor] = {}

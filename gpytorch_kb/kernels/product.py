@@ -218,22 +218,23 @@ def remainder(by_group: list[Tensor], values: Tensor) -> Tensor:
     Taking one group at a time makes the cancellation on a boundary exact.
     """
     for weights in by_group:
-        grid = values.unflatten(-2, (1 + weights.shape[-1], -1))
         if weights.shape[-1] == 1:  # The usual case, in one pass.
-            own, projected = grid.unbind(-3)
+            own, projected = values.chunk(2, -2)
             values = torch.addcmul(own, weights[..., None], projected, value=-1)
         else:
-            values = (pad_one(-weights)[..., None, None] * grid).sum(-3)
-    return values[..., 0, :]
+            values = (pad_one(-weights)[..., None, None] * values.unflatten(-2, (1 + weights.shape[-1], -1))).sum(-3)
+    return values.squeeze(-2)
 
 
 def remainder_of_one(by_group: list[Tensor], groups: list[GroupAlgebra], segment: Segment) -> Tensor:
     """The `... x n` values of (I - P) 1, at a cost that is linear in the number of groups."""
-    product, elsewhere = segment.points.new_ones(segment.points.shape[:-1]), set(segment.wrt)
+    product: Any = None if groups else segment.points.new_ones(segment.points.shape[:-1])
+    elsewhere = set(segment.wrt)
     for algebra, weights in zip(groups, by_group, strict=True):
         own = elsewhere.intersection(algebra.columns)
         # A constant survives only the projections that take no derivative of it.
         survives = [not p.wrt and own <= p.fixed.keys() for p in algebra.group.projections]
-        product = product * (float(not own) - (weights if all(survives) else weights[..., survives]).sum(-1))
+        left = float(not own) - (weights if all(survives) else weights[..., survives]).sum(-1)
+        product = left if product is None else product * left
         elsewhere -= own
     return 0 * product if elsewhere else product

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ class Radial(Factor):
 
     def __init__(self, columns: Sequence[int], lengthscale: Tensor, ridge: Tensor | None = None) -> None:
         self.columns, self.lengthscale = tuple(columns), lengthscale
+        self.lengths = take(lengthscale, self.columns) if columns else lengthscale
         self.ridge = None if ridge is None or not columns else take(ridge, self.columns)
         self.normals = len(self.columns) + 1 + (1 if ridge is None else ridge.shape[-2])
 
@@ -59,27 +60,33 @@ class Radial(Factor):
 class _RadialPair:
     def __init__(self, factor: Radial, x1: Tensor, x2: Tensor, diag: bool) -> None:
         self.factor, self.diag, self.still = factor, diag, diag and x1 is x2
-        origin = x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
-        self.u1 = self._coordinates(x1 - origin)
-        self.u2 = self.u1 if x2 is x1 else self._coordinates(x2 - origin)
-        self.e = self.u1.new_zeros(self.u1.shape[:-1]) if self.still else exponent(self.u1, self.u2, diag)
+        self.x1, self.x2 = x1, x2
+        self.e = x1.new_zeros(x1.shape[:-1]) if self.still else exponent(*self._sides, diag)
         self._found: dict[Any, Tensor] = {}
+
+    @cached_property
+    def _sides(self) -> tuple[Tensor, Tensor]:
+        x1, x2 = self.x1, self.x2
+        origin = x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
+        return (first := self._coordinates(x1 - origin)), first if x2 is x1 else self._coordinates(x2 - origin)
 
     def _coordinates(self, offset: Tensor) -> Tensor:
         factor = self.factor
-        scaled = take(offset / factor.lengthscale, factor.columns)
+        offset = take(offset, factor.columns)
         return (
-            scaled if factor.ridge is None else torch.cat([scaled, take(offset, factor.columns) @ factor.ridge.mT], -1)
+            offset / factor.lengths
+            if factor.ridge is None
+            else torch.cat([offset / factor.lengths, offset @ factor.ridge.mT], -1)
         )
 
     def _ends(self, columns: tuple[int, ...]) -> list[Tensor]:
         """At each side, the `... x n x c` terms whose difference is minus the slope of e at the first points."""
         factor, count = self.factor, len(self.factor.columns)
         own = [*map(factor.columns.index, columns)] if len(columns) < count else range(count)
-        ends = [take(u, own) / take(factor.lengthscale, columns) for u in (self.u1, self.u2)]
+        ends = [take(u, own) / take(factor.lengthscale, columns) for u in self._sides]
         if factor.ridge is None:
             return ends
-        return [end + u[..., count:] @ take(factor.ridge, own) for end, u in zip(ends, (self.u1, self.u2), strict=True)]
+        return [end + u[..., count:] @ take(factor.ridge, own) for end, u in zip(ends, self._sides, strict=True)]
 
     def _slope(self, column: int) -> Tensor:
         if column not in self._found:
@@ -144,6 +151,8 @@ class _RadialPair:
         return found
 
     def __call__(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
+        if self.still and not (wrt1 or wrt2):
+            return self.e + 1
         found = self._derivative(tuple(sorted(wrt1 + wrt2)), 0)
         return -found if len(wrt1) % 2 else found
 

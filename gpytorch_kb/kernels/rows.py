@@ -71,7 +71,7 @@ def take(points: Tensor, columns: Sequence[int]) -> Tensor:
     if len(columns) == points.shape[-1]:
         return points
     if columns[-1] - columns[0] + 1 == len(columns):
-        return points[..., columns[0] : columns[-1] + 1]
+        return points.narrow(-1, columns[0], len(columns))
     return points[..., list(columns)]
 
 

@@ -14,11 +14,16 @@ from torch import Tensor
 from gpytorch_kb.kernels.factors import Stationary
 from gpytorch_kb.kernels.rows import inner, take, total
 
+SMALL = 10_000
+"""With fewer entries, the number of operations matters more than their size."""
+
 
 def exponent(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
     """Minus half the squared distances."""
     if diag or u1.shape[-1] == 1:
         return -0.5 * (total((u1 - u2).square()) if diag else (u1 - u2.mT).square())
+    if u1.numel() * u2.shape[-2] < SMALL and u2.numel() * u1.shape[-2] < SMALL:
+        return (u1[..., :, None, :] - u2[..., None, :, :]).square().sum(-1).mul(-0.5)
     # One matrix product gives them all. Centring keeps its terms small.
     centre = u2.detach().mean(-2, keepdim=True)
     first = _with_half_squares(u1 - centre)

@@ -30,12 +30,16 @@ def whiten(root: Tensor, cross: Tensor) -> Tensor:
     """`cross @ root^-T`. An unbatched factor is never expanded over the batch."""
     if root.ndim == 2:
         flat = cross.flatten(0, -2) if cross.ndim > 1 else cross[None]
-        return torch.linalg.solve_triangular(root, flat.mT, upper=False).mT.reshape(cross.shape)
+        return torch.linalg.solve_triangular(root.mT, flat, upper=True, left=False).reshape(cross.shape)
     return torch.linalg.solve_triangular(root, cross.mT, upper=False).mT
 
 
 def times(matrix: Tensor, vector: Tensor) -> Tensor:
-    return matrix @ vector if vector.ndim == 1 else torch.einsum("...mn,...n->...m", matrix, vector)
+    if vector.ndim == 1:
+        return matrix @ vector
+    if matrix.shape[:-2] == vector.shape[:-1]:
+        return torch.linalg.vecdot(matrix, vector[..., None, :])
+    return torch.einsum("...mn,...n->...m", matrix, vector)
 
 
 class TrendEstimate(NamedTuple):
@@ -47,18 +51,19 @@ class TrendEstimate(NamedTuple):
     rank: Tensor
 
 
-def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: Tensor | float = 0.0) -> TrendEstimate:
+def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: float = 0.0) -> TrendEstimate:
     """From the whitened `... x N x q` basis and `... x N` residual.
 
     Directions that the rows cannot identify get no variance, and so stay at their default.
     """
-    precision = basis.mT @ basis + prior_precision * torch.eye(basis.shape[-1]).to(basis)
-    diagonal = precision.diagonal(dim1=-2, dim2=-1).detach()
+    precision = basis.mT @ basis
+    precision = precision + prior_precision * torch.eye(basis.shape[-1]).to(basis) if prior_precision else precision
+    diagonal = precision.detach().diagonal(dim1=-2, dim2=-1)
     kept = diagonal > 0
     scale = diagonal.where(kept, 1.0)
     log_precision = scale.log().sum(-1)
     if precision.shape[-1] <= 1:
-        covariance = kept[..., None] / precision.where(kept[..., None], 1.0)
+        covariance = (nonzero := kept[..., None]) / precision.where(nonzero, 1.0)
     else:
         outer = (scale[..., :, None] * scale[..., None, :]).sqrt()
         eigenvalues = torch.linalg.eigvalsh(precision.detach() / outer)

@@ -81,8 +81,9 @@ class Prior(Process):
 
     def tiles(self, pairs: Sequence[tuple[Segment, Segment]], scale: Tensor | None, diag: bool = False) -> list[Tensor]:
         """The `... x n x m` covariance of each pair of located segments, or with `diag` its row-by-row values."""
-        if any(first.wrt or second.wrt for first, second in pairs) and not all(self._takes(*pair) for pair in pairs):
-            return [self.joined(expanded([first]), expanded([second]), scale, diag) for first, second in pairs]
+        for first, second in pairs:
+            if (first.wrt or second.wrt) and not self._takes(first, second):
+                return [self.joined(expanded([left]), expanded([right]), scale, diag) for left, right in pairs]
         tiles = self.kernel.tiles(pairs, scale, diag)
         for error in self.errors:
             unit = 1 if scale is None else scale[..., None] if diag else scale[..., None, None]
@@ -111,9 +112,9 @@ class Prior(Process):
     def gaps(self, segment: Segment) -> Tensor:
         """The trend less the boundaries' values, at the points and their projections: `... x n x (1 + J) x 1`."""
         x, wrt, known, *_ = segment
-        if across(wrt) and not isinstance(self.trend.known, Tensor):
+        if wrt and across(wrt) and not isinstance(self.trend.known, Tensor):
             return torch.stack([self.gaps(own) for own in expanded([segment])])[:, None]
-        if across(wrt):
+        if wrt and across(wrt):
             return -at_projections(segment, self.boundaries, self.transform)(wrt)[..., None] if self.projects else x[:0]
         if not self.projects:
             return self.trend.mean(x, wrt)[..., None]
@@ -126,7 +127,8 @@ class Prior(Process):
                 rests = [tuple(c for c in wrt if c not in p.fixed) for p in self.boundaries.layout.projections]
                 known = torch.stack([jet(rest)[..., j] for j, rest in enumerate(rests)], -1)
         if isinstance(self.trend.known, Tensor):
-            return (self.trend.known[..., None, None] * self.boundaries.of_one(wrt) - known)[..., None]
+            level = self.trend.known[..., None, None] if self.trend.known.ndim else self.trend.known
+            return (level * self.boundaries.of_one(wrt) - known)[..., None]
         return self.boundaries.evaluate(self.trend.mean, x, wrt) - known[..., None]
 
     def mean_and_basis(self, rows: Rows, gaps: Sequence[Tensor] | None) -> tuple[Any, Tensor]:
@@ -146,7 +148,7 @@ class Prior(Process):
                 level = level if self.transform is None else self.transform.forward(level)(0)
                 means.append((not wrt) * level + (self.trend.known[..., None] - level) * basis[..., 0])
             elif gaps is not None:
-                means.append(remainder(weights, gaps[number])[..., 0])
+                means.append(remainder(weights, gaps[number]).squeeze(-1))
             if self.trend.degree == 1:
                 basis = join([basis, self.conditioned(self.trend.slopes, segment, weights)], -1)
             bases.append(basis if self.trend.degree >= 0 else x[..., :0])

@@ -36,10 +36,10 @@ class State:
     """
 
     fantasies: tuple[Fantasy, ...] = ()
-    _cache: tuple[list[float], dict[Callable, Any]] = field(default_factory=lambda: ([], {}))
+    _cache: tuple[list[Any], dict[Callable, Any]] = field(default_factory=lambda: ([], {}))
     output_shape = ()  # type: tuple[int, ...]
 
-    def fingerprint(self) -> list[float]:
+    def fingerprint(self) -> list[Any]:
         raise NotImplementedError
 
     def given_runs(self) -> Process:

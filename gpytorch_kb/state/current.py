@@ -62,7 +62,7 @@ class ModelState(State):
     data: TrainingData
     stored: StoredHyperparameters
 
-    def fingerprint(self) -> list[float]:
+    def fingerprint(self) -> list[Any]:
         return self.stored.fingerprint()
 
     @property
@@ -112,7 +112,7 @@ class ModelState(State):
         weights = self.data.scales.box.new_tensor([member.hyper.weight for member in members])
         return Average(each, weights, self.data.boundaries) if len(each) > 1 else each[0]
 
-    def require_estimates(self, fingerprint: list[float] | None = None) -> None:
+    def require_estimates(self, fingerprint: list[Any] | None = None) -> None:
         if self.stored.unestimated and self.stored.unestimated == (fingerprint or self.fingerprint()):
             raise ValueError(
                 f"The model's {' and '.join(self.stored.needed)} have not been estimated. Call .fit() first, or "

@@ -170,7 +170,7 @@ class OutputsState(State):
     def label(self, output: int) -> str:
         return column_label(output, self.setting.output_names, "y")
 
-    def fingerprint(self) -> list[float]:
+    def fingerprint(self) -> list[Any]:
         return [number for group in self.groups for number in group.state.fingerprint()]
 
     def outline(self) -> list[dict[str, Any]]:

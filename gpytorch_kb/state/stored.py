@@ -62,7 +62,7 @@ class StoredHyperparameters(nn.Module):
         self.replace_all(tensors)
         if self.own_kernel is not None:
             self.own_kernel.assign(members[0].values)
-        self.unestimated: list[float] | None = None if fitted or not self.needed else self.fingerprint()
+        self.unestimated: list[Any] | None = None if fitted or not self.needed else self.fingerprint()
         """The fingerprint at which a prediction would rest on mere defaults."""
 
     def of_member(self, k: int) -> dict[str, Tensor]:
@@ -89,12 +89,11 @@ class StoredHyperparameters(nn.Module):
         own = ["kernel"] if self.own_kernel is not None and self.own_kernel.free else []
         return sorted((TRAINABLE | {"error"}) & self.options.free) + own
 
-    def fingerprint(self) -> list[float]:
+    def fingerprint(self) -> list[Any]:
         """Every number that predictions depend on. Unlike version counters, it also sees writes to `.data`."""
         own = [] if self.own_kernel is None else self.own_kernel.parameters()
         tensors: Any = (*self._parameters.values(), *self._buffers.values(), *own)
-        with torch.no_grad():
-            return torch.cat([*map(torch.ravel, tensors)]).tolist()
+        return [*map(Tensor.tolist, tensors)]
 
     def copy(self) -> StoredHyperparameters:
         """Quicker than a plain deep copy."""
