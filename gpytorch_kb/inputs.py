@@ -212,6 +212,8 @@ def column_index(
 
 def as_wrt(wrt: Column | Iterable[Column], dim: int | None, names: Names = None) -> Wrt:
     """The sorted indices of the columns differentiated."""
+    if isinstance(wrt, tuple) and not wrt:
+        return wrt
     return tuple(sorted(column_index(column, "wrt", dim, names) for column in as_columns(wrt, "wrt")))
 
 

@@ -149,11 +149,11 @@ class KnownBoundaryGP(ExactModel):
     @outside_inference_mode
     def _predict(self, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
         """The derivatives are the last dimension, after the points and then any outputs."""
-        process = (state := self.state).trained_process()
+        process, block, dof = (state := self.state).derived(_for_predicting)
         X = as_points(X, "X", state.X.shape[1], state.data.names, copy=False).to(state.X)
         if wrts != [()]:
             state.require_slopes_at(X, wrts)
-        found = predict(process, X, wrts, full_cov, state.block, state.degrees_of_freedom())
+        found = predict(process, X, wrts, full_cov, block, dof)
         if not state.output_shape:
             return found
         return replace(found, mean=found.mean.transpose(-3, -2), variance=found.variance.transpose(-3, -2))
@@ -225,6 +225,10 @@ class KnownBoundaryGP(ExactModel):
         """
         build = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else None
         return cls.from_state(files.load(path, boundaries, trend, build))
+
+
+def _for_predicting(state: Any) -> tuple[Any, int, float]:
+    return state.trained_process(), state.block, state.degrees_of_freedom()
 
 
 def _folds(train_X: Tensor, **data: Any) -> list[dict[str, Any]]:

@@ -134,4 +134,4 @@ def known_on(boundary: KnownBoundary, X: Tensor, wrt: Wrt, box: Tensor, remember
 
 
 def _free(boundary: KnownBoundary, X: Tensor) -> list[int]:
-    return [column for column in range(X.shape[-1]) if column not in boundary.fixed]
+    return sorted({*range(X.shape[-1])} - boundary.fixed.keys())

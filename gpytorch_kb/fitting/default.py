@@ -20,7 +20,7 @@ from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.processes.posterior import Posterior
 
-AVERAGED, SINGLE, STATIONARY = (9, 25), (4, 20), (6, 35)
+AVERAGED, SINGLE, STATIONARY = (12, 35), (6, 25), (6, 35)
 """By the kind of fit: the evaluations after which only the most promising candidates go on, and the most in all."""
 HEDGE = 0.1
 WARM_EVALUATIONS = 6

@@ -82,18 +82,29 @@ class Pool:
     def __init__(self, data: TrainingData, options: FitOptions, declared: Mapping[str, Hyperparameter]) -> None:
         self.data, self.options, self.declared, self.box = data, options, declared, data.scales.box
         self.logged = self._logged()
-        self.limits = limits_of(data.layout.boundaries, self.logged)
+        self.limits = limits_of(data.layout.boundaries, self.logged & self._may_have_limits)
         self.box = torch.stack([self._least.where(self.logged, self.box[0]), self.box[1]])
         if "shape" in options.free and not data.scales.bounds_stated:
             self.box = self._padded()
         self.log_stretch = (self.box[1] / self.box[0]).log().where(self.logged, 0.0)
 
     @cached_property
+    def _may_have_limits(self) -> Tensor:
+        """0 is a limit in a log input that was asked for, or that has another. Else a shifted logarithm serves."""
+        may, boundaries = torch.zeros_like(self.box[0], dtype=torch.bool), self.data.layout.boundaries
+        may[
+            [*(self.options.log_inputs or ()), *(c for b in boundaries for c, at in b.fixed.items() if at == math.inf)]
+        ] = True
+        may[[column for boundary in boundaries for column in boundary.wrt if boundary.fixed[column] == 0]] = False
+        return may
+
+    @cached_property
     def _least(self) -> Tensor:
-        """The box's lower end, or the least run where that end is a boundary at 0, which a logarithm makes a limit."""
+        """The box's lower end, or the least run where that end is a limit at 0."""
         lower, sites = self.data.scales.box[0].clone(), self.data.runs.sites
         for column in {c for b in self.data.layout.boundaries for c, at in b.fixed.items() if at == 0 == lower[c]}:
-            lower[column] = positive.min() if len(positive := sites[sites[:, column] > 0, column]) > 1 else 0.0
+            if len(positive := sites[sites[:, column] > 0, column]) > 1 and self._may_have_limits[column]:
+                lower[column] = positive.min()
         return lower
 
     def _logged(self) -> Tensor:

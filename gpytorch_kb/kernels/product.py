@@ -121,8 +121,12 @@ class ProductCovariance:
         return factor if factor and factor.max_order and set(factor.columns).issuperset(columns) else None
 
     def _parts(self, x1: Tensor, x2: Tensor, diag: bool) -> list[tuple[tuple[int, ...], Any]]:
-        parts = [(columns, factor.pair(x1, x2, columns, diag, pins)) for factor, columns, pins in self._folded]
-        return parts + [(group.columns, group.residual(x1, x2, diag)) for group in self._separate]
+        parts: list[tuple[tuple[int, ...], Any]] = []
+        for factor, columns, pins in self._folded:
+            parts.append((columns, factor.pair(x1, x2, columns, diag, pins)))
+        for group in self._separate:
+            parts.append((group.columns, group.residual(x1, x2, diag)))
+        return parts
 
     def slope_tiles(self, parts: Any, second: Segment, scale: Tensor | None, diag: bool) -> SlopeTiles:
         ((columns, own),) = [part for part in parts if across(second.wrt)[0] in part[0]]

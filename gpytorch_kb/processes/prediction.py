@@ -7,8 +7,8 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from gpytorch_kb.inputs import Wrt, across
-from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.rows import Segment, expanded
 from gpytorch_kb.processes.process import Process
 
 BLOCK_ENTRIES = 500_000
@@ -72,7 +72,7 @@ def block_size(observed: int, coordinates: int) -> int:
 @torch.no_grad()
 def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block: int, dof: float) -> Prediction:
     """The derivatives `wrts` at each of the `m x d` points, as `... x m x c` moments. Slopes go in column order."""
-    each = [own for wrt in wrts for own in [(column,) for column in across(wrt)] or [wrt]]
+    each = [segment.wrt for segment in expanded([Segment(X, wrt) for wrt in wrts])] if any(wrts) else wrts
     count, order = len(each), sorted(range(len(each)), key=each.__getitem__)
     if full_cov:
         require_room(len(X) * count, X)

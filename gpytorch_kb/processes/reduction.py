@@ -37,7 +37,7 @@ class Reduction:
         slopes = values[..., self.first :].unflatten(-1, (-1, count)) * self.lengths[..., None, :, :]
         inside = torch.einsum("...cr,...cn->...rn", Q, slopes)
         outside = whiten(self.root, (slopes - torch.einsum("...cr,...rn->...cn", Q, inside)).flatten(-3, -2))
-        return join([values[..., : self.first], inside.flatten(-2)], -1), outside.reshape(*slopes.shape[:-2], -1)
+        return join([values[..., : self.first], inside.flatten(-2)], -1), outside.reshape(slopes.shape).flatten(-2)
 
     def noise(self, noise: Tensor) -> Tensor:
         """The slopes are exact."""

@@ -104,12 +104,12 @@ def test_noise_transforms_and_subsets():
     model, noise = build(**FIXED), torch.arange(1.0, 6.0, dtype=torch.float64)
     for given in (noise, noise[:, None]):
         close(model.posterior(NEW, observation_noise=given).variance[:, 0], model.predict(NEW).variance + noise)
-    with pytest.raises(ValueError, match="one for each point"):
+    with pytest.raises(ValueError, match="x 5 x 1"):
         model.posterior(NEW, observation_noise=noise[:3])
     with pytest.raises(AttributeError, match="scales its inputs itself"):
         model.input_transform = Normalize(2)
     close(summary(model.subset_output([0])), summary(model))
-    with pytest.raises(ValueError, match="has one"):
+    with pytest.raises(ValueError, match="outputs have 1"):
         model.subset_output([1])
 
 

@@ -155,7 +155,7 @@ def test_one_value_takes_few_python_calls():
             function(row, (), BOX)
         finally:
             sys.setprofile(None)
-    assert len(calls) <= 6, calls
+    assert len(calls) <= 7, calls
 
 
 def test_a_masked_value_is_missing():

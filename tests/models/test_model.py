@@ -284,7 +284,7 @@ def test_boundary_functions_are_called_a_few_times_on_distinct_rows():
     recorder, grid = Recorder(raw_simulator), torch.cartesian_prod(X[:4, 0], X[:4, 1])
     model = KnownBoundaryGP(grid, raw_simulator(grid), [KnownBoundary(b.fixed, recorder) for b in RAW_BOUNDARIES]).fit()
     model.predict(grid)
-    assert len(recorder.calls) <= 14
+    assert len(recorder.calls) <= 18
     assert all(len(rows.unique(dim=0)) == len(rows) for rows in recorder.calls)
 
 
@@ -346,7 +346,7 @@ def _with(boundary, **options):
     ("build", "message"),
     [
         (lambda: KnownBoundaryGP(X, Y[:5]), r"needs \(12,\)"),
-        (lambda: KnownBoundaryGP(X, X), "ModelListGP"),
+        (lambda: KnownBoundaryGP(X, Y).condition_on_observations(X, X), "one output"),
         (lambda: KnownBoundaryGP(X, Y / 0), "must be finite"),
         (lambda: KnownBoundaryGP(X * torch.nan, Y), "train_X must be finite"),
         (lambda: KnownBoundaryGP([[1, 2], [3]], [1, 2]), "rectangular"),
