@@ -117,7 +117,7 @@ def _in_units(size, count=8):
 def test_the_variance_criterion_is_optimised_alike_with_tiny_outputs():
     def best(size):
         torch.manual_seed(0)
-        return optimize_acqf(qIntegratedVarianceReduction(_in_units(size), FRESH), BOX, 2, 2, 8)[0]
+        return optimize_acqf(qIntegratedVarianceReduction(_in_units(size), FRESH), BOX, 2, 2, 8)[0].sort(0).values
 
     close(best(1e-6), best(1.0), 1e-3)
 

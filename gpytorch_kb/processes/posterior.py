@@ -183,7 +183,9 @@ class Posterior(Process):
         draw, layers = self.prior.paths(shape), list[Layer]()
         for layer in self.layers:
             gaps = self.values_in(layer) - draw(layer.observed.rows)
-            gaps = gaps + (layer.noise + self.nugget * layer.observed.prior_variance).sqrt() * torch.randn_like(gaps)
+            noise = layer.noise + self.nugget * layer.observed.prior_variance
+            noise[..., layer.reduction.first if layer.reduction else noise.shape[-1] :] = 0
+            gaps = gaps + noise.sqrt() * torch.randn_like(gaps)
             if layer.shared is not None:
                 root = torch.linalg.cholesky(layer.shared + torch.diag(1e-300 + 1e-12 * layer.shared.diagonal()))
                 gaps = gaps + torch.randn_like(gaps) @ root.T

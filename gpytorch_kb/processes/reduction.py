@@ -63,7 +63,8 @@ def reduction(prior: Prior, rows: Rows, span: Tensor | None, scale: Tensor | Non
     if factor.ridge is not None:
         ridge = factor.ridge[..., [*map(factor.columns.index, columns)]].mT * lengths
         generic = torch.arange(ridge.shape[-2] * ridge.shape[-1]).to(ridge).view(ridge.shape[-2:]).square().sin()
-        spanned = join([spanned, ridge + 1e-12 * generic], -1)  # A ridge of zero has no direction.
+        # Ridges go first, or their far larger slopes would swamp the others. One of zero has no direction.
+        spanned = join([ridge + 1e-12 * generic, spanned], -1)
     Q = torch.linalg.qr(spanned).Q
     shared = prior.kernel.curvature(rows[-1], scale).diagonal[..., 0] * lengths[..., :1, :].square()
     sizes = shared.diagonal(dim1=-2, dim2=-1)

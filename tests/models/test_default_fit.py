@@ -285,7 +285,7 @@ def test_gradients_are_interpolated_through_a_departure():
 def test_the_rate_of_approach_to_a_boundary_is_learnt():
     X = points(25, 2)
     y = 10 * X[:, 0] / (1 + 9 * X[:, 0]) * (0.5 + torch.sin(5 * X[:, 1]))
-    model = fit(X, y, [KnownBoundary({0: 0.0}, 0.0)], log_inputs=(), average=False)
+    model = fit(X, y, [KnownBoundary({0: 0.0}, 0.0)], log_inputs=())
     close(model.hyperparameters["approach"][0], math.log(10), 0.1)
 
 
