@@ -32,17 +32,25 @@ def integration_points(description: Description, mc_points: ArrayLike, count: in
 class IntegratedVariance:
     """The criterion as a low-rank update: the integration points meet the existing runs only once."""
 
-    def __init__(self, description: Description, process: Process, mc_points: Tensor, gradients: bool) -> None:
+    def __init__(
+        self,
+        description: Description,
+        process: Process,
+        mc_points: Tensor,
+        gradients: bool,
+        weights: Tensor | None = None,
+    ) -> None:
         self.description, self.process, self.gradients = description, as_posterior(process), gradients
         with torch.no_grad():
             self.region = self.process.at([Segment(mc_points)], mean=False)
             self.now = self.region.variance.mean(-1)
+        self.weights = torch.ones_like(self.now) / self.now.numel() if weights is None else weights
 
     def __call__(self, X: Tensor) -> Tensor:
         """The `...` shares of the mean variance that are left after runs at the `... x q x d` points."""
         after = after_runs(self.description, self.process, X, self.gradients)
         shares = after.updated(self.region).variance.mean(-1) / self.now
-        return shares.mean(-1) if self.description.several else shares
+        return shares @ self.weights if self.now.ndim else shares
 
 
 @outside_inference_mode

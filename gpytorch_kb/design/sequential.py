@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 
 from gpytorch_kb.data.observations import observe
 from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.design.goals import Search
 from gpytorch_kb.design.ledger import Entry, Ledger
 from gpytorch_kb.design.optimal import v_optimal
 from gpytorch_kb.design.runner import Runner, Shape
@@ -38,6 +40,9 @@ class _Start:
         if not self.state.output_shape:
             return Runs(X, Y, torch.full_like(Y, self.data.new_variance), torch.stack(slopes))
         return self.state.checked(X, Y, None, torch.stack(slopes) if any(e["gradient"] for e in entries) else None)
+
+    def all_runs(self, finished: list[Entry]) -> Runs:
+        return self.data.runs.plus(self._runs(finished)) if finished else self.data.runs
 
     def check(self, entry: Entry) -> None:
         """A run may lie on a boundary and disagree with it."""
@@ -70,10 +75,11 @@ def sequential_design(
     executor: Executor | None = None,
     checkpoint: str | os.PathLike | None = None,
     *,
+    goal: str = "emulate",
     mc_points: ArrayLike = None,
     seed: int = 0,
 ) -> KnownBoundaryGP:
-    """Spend `n` simulator runs in V-optimal batches, refitting after each, and return a new, fitted model.
+    """Spend `n` simulator runs in batches, refitting after each, and return a new, fitted model.
 
     A run that raises or returns NaN counts towards `n`, is named in a warning, and is not proposed
     again. Whatever stops the loop (Ctrl-C, an error, ten failures in a row), runs under way are awaited.
@@ -88,6 +94,8 @@ def sequential_design(
         executor: Any `concurrent.futures` executor, such as a process pool or Dask's `client.get_executor()`.
         checkpoint: A file that gets each run as it finishes. The same call then resumes from it, and retries
             the runs that were interrupted or that failed in a streak.
+        goal: "emulate" chooses V-optimal runs. "minimize" and "maximize" choose by expected improvement over the best
+            run or exact boundary value, and within a trust region once runs return gradients.
         mc_points: As for `v_optimal`.
         seed: Seeds the designs.
 
@@ -102,10 +110,15 @@ def sequential_design(
         raise TypeError(
             f"executor is {executor!r}, not a concurrent.futures executor. For Dask, use client.get_executor()."
         )
+    if goal not in ("emulate", "minimize", "maximize"):
+        raise ValueError(f'goal is {goal!r}. Use "emulate", "minimize" or "maximize".')
+    if goal != "emulate" and (model.state.output_shape or mc_points is not None):
+        raise ValueError(f"goal={goal!r} needs a model of one output, and no mc_points. For more, use BoTorch or Ax.")
     n, batch_size = as_count(n, "n", least=0), as_count(batch_size, "batch_size")
     if mc_points is not None:
         mc_points = as_points(mc_points, "mc_points", model.bounds.shape[1], model.input_names)
     start, shape = _Start(model), Shape(model.input_names, sum(model.state.output_shape), model.output_names)
+    search = None if goal == "emulate" else Search.of(model, goal)
     ledger = Ledger(start.numbers, model.input_names, model.boundaries, start.probes)
     with (
         ledger.kept_in(checkpoint),
@@ -115,10 +128,22 @@ def sequential_design(
         try:
             runner.run(ledger.entries[len(ledger.having("value", "failure")) : n])
             while (proposed := len(ledger.entries)) < n:
-                current = start.quick_refit(ledger.having("value"))
-                gradients = not current.state.data.runs.gradients.isnan().all()
-                count, failed = min(batch_size, n - proposed), [entry["x"] for entry in ledger.having("failure")]
-                X = v_optimal(current, count, gradients, mc_points, seed * 100_003 + proposed, failed)
+                finished, count, own_seed = (
+                    ledger.having("value"),
+                    min(batch_size, n - proposed),
+                    seed * 100_003 + proposed,
+                )
+                failed = start.probes.new_tensor([e["x"] for e in ledger.having("failure")]).view(
+                    -1, start.probes.shape[1]
+                )
+                if search:
+                    X = search.propose(
+                        start.all_runs(finished), cache(partial(start.quick_refit, finished)), count, failed, own_seed
+                    )
+                else:
+                    current = start.quick_refit(finished)
+                    gradients = not current.state.data.runs.gradients.isnan().all()
+                    X = v_optimal(current, count, gradients, mc_points, own_seed, failed)
                 runner.run(ledger.propose(X))
         except BaseException as reason:
             if ledger.secure():

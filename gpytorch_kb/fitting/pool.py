@@ -177,7 +177,7 @@ class Pool:
         return None if anchors.isnan().any() else anchors
 
     @property
-    def _has_faces(self) -> bool:
+    def has_faces(self) -> bool:
         """Whether each boundary fixes a column of its own, with the box to one side of it."""
         blocks, boundaries = self.data.layout.blocks, self.data.layout.boundaries
         if not 0 < len(boundaries) == len(blocks) <= 4 or any(len(boundary.fixed) > 1 for boundary in boundaries):
@@ -255,7 +255,7 @@ class Pool:
         options, data = self.options, self.data
         may_map = options.log_output is not False and self.transformable and "outputscale" in options.free
         may_map = may_map and (data.stated_trend != "linear" or bool(options.log_output))
-        if recipe.departure and not (may_map and self._has_faces and not noisy):
+        if recipe.departure and not (may_map and self.has_faces and not noisy):
             return None
         if recipe.departure == "one sign" and data.trusted is not data:  # Its likelihood ignores errors.
             return None

@@ -1,6 +1,6 @@
 """The distributions and the likelihood through which GPyTorch and BoTorch see `KnownBoundaryGP`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,13 +40,13 @@ def as_multitask(normal: MultivariateNormal, outputs: list[int] | None) -> Multi
     return MultitaskMultivariateNormal(mean.mT, BlockDiagLinearOperator(covariance), interleaved=False)
 
 
-def joint_normal(process: Process, X: Tensor) -> MultivariateNormal:
-    """The distribution of the values at `... x q x d` points."""
+def joint_normal(process: Process, X: Tensor, slopes: Sequence[int] = ()) -> MultivariateNormal:
+    """The distribution of the values at `... x q x d` points, and then of the slopes there in some columns."""
     # GPyTorch rounds variances up to 1e-10, also in the distributions that BoTorch derives from this one.
     if min_variance.value(torch.float64) == 1e-10:
         min_variance._set_value(None, 1e-200, None)
     deferred = X.shape[-2] > LARGEST_EAGER
-    moments = process.at([Segment(X.clone() if deferred else X)])
+    moments = process.at([Segment(X := X.clone() if deferred else X), *(Segment(X, (column,)) for column in slopes)])
     mean, form = moments.mean, partial(_definite_covariance, process, moments)
     if deferred:
         return MultivariateNormal(mean, DeferredCovariance(moments.variance.expand_as(mean), form))

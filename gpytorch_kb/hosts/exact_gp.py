@@ -21,11 +21,12 @@ from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, a
 from gpytorch_kb.hosts.marginal import MarginalLikelihood
 from gpytorch_kb.hosts.views import modules_of
 from gpytorch_kb.inputs import ArrayLike, as_columns, as_points, column_index
-from gpytorch_kb.kernels.rows import join
+from gpytorch_kb.kernels.rows import Segment, join
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.state.base import Fantasy, State
 from gpytorch_kb.state.current import ModelState
 
+MOST_FANTASY_SLOPES = 100
 _NOT_ASSIGNABLE = {
     "input_transform": "It scales its inputs itself: give it raw ones, and bounds.",
     "outcome_transform": "It scales its output itself: give it the raw one.",
@@ -234,12 +235,31 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         return self.from_state(self.state.with_fantasy(Fantasy(X.clone(), Y.clone(), noise, dY)))
 
     @outside_inference_mode
-    def fantasize(self, X: Tensor, sampler: Any, observation_noise: Tensor | None = None, **ignored: Any) -> Self:
-        """A batch of models, each of which has also seen one of the sampler's draws at the `... x q x d` points."""
+    def fantasize(
+        self,
+        X: Tensor,
+        sampler: Any,
+        observation_noise: Tensor | None = None,
+        gradients: bool | None = None,
+        **ignored: Any,
+    ) -> Self:
+        """A batch of models, each of which has also seen one of the sampler's draws at the `... x q x d` points.
+
+        The draws have the partials that all the runs have, in up to 100 inputs. `gradients` forces all, or none.
+        """
         if not (X := self._points(X)).shape[-2]:
             return self.from_state(self.state.copy())
-        noise = True if observation_noise is None else observation_noise
-        return self._with_fantasy(X, sampler(self.posterior(X, observation_noise=noise)), noise, None)
+        state, noise, (count, dim) = self.state, True if observation_noise is None else observation_noise, X.shape[-2:]
+        usual = ~state.data.runs.gradients.isnan().any(0) & (len(state.X) > 0 and dim <= MOST_FANTASY_SLOPES)
+        if not (columns := (usual.nonzero()[:, 0].tolist() if gradients is None else [*range(dim)] * gradients)):
+            return self._with_fantasy(X, sampler(self.posterior(X, observation_noise=noise)), noise, None)
+        points = X[..., None, :, :] if state.output_shape else X
+        variances = state.row_noise([Segment(points, wrt) for wrt in [(), *zip(columns)]], self._noise_at(X, noise))
+        normal = self.likelihood.marginal(joint_normal(state.trained_process(), points, columns), noise=variances)
+        draws = sampler(GPyTorchPosterior(as_multitask(normal, None) if state.output_shape else normal))
+        Y, slopes = draws[..., :count, :], draws[..., count:, :].unflatten(-2, (-1, count)).movedim(-3, -1)
+        dY = Y.new_full((*Y.shape, dim), torch.nan).index_copy(-1, X.new_tensor(columns).long(), slopes)
+        return self._with_fantasy(X, Y, noise, dY if state.output_shape else dY[..., 0, :])
 
     def get_fantasy_model(self, inputs: Any, targets: Tensor, noise: Tensor | None = None) -> Any:
         """GPyTorch's form of `condition_on_observations`, with no output dimension on `targets` or `noise`."""

@@ -88,7 +88,7 @@ class State:
     def _imagine(self, process: Process, fantasy: Fantasy) -> Posterior:
         rows, values = [Segment(fantasy.X)], [fantasy.Y]
         for column, slopes in enumerate(() if fantasy.gradients is None else fantasy.gradients.unbind(-1)):
-            if (seen := ~slopes.isnan().view(-1, slopes.shape[-1]).any(0)).any():
+            if (seen := ~slopes.isnan().reshape(-1, slopes.shape[-1]).any(0)).any():
                 rows.append(Segment(fantasy.X if seen.all() else fantasy.X[..., seen, :], (column,)))
                 values.append(slopes[..., seen])
         return condition(process, rows, join(values, -1, 1), self.row_noise(rows, fantasy.variance))

@@ -1,0 +1,85 @@
+"""The best point on the boundaries, which costs no run."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from botorch.models.model import Model
+from torch import Tensor
+
+from gpytorch_kb.adapters import describe_one, output_index
+from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary, resolve_boundaries
+from gpytorch_kb.boundaries.projected import known_on
+from gpytorch_kb.design.space import refine, sobol_points
+from gpytorch_kb.inputs import ArrayLike, Column, as_bounds, column_names
+from gpytorch_kb.optimize import outside_inference_mode
+
+
+class NothingKnown(ValueError):
+    """No exact value lies within the bounds."""
+
+
+@outside_inference_mode
+def best_on_boundaries(
+    model: Model | Iterable[KnownBoundary],
+    bounds: ArrayLike = None,
+    maximize: bool = True,
+    output: Column | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The best point on the known boundaries within the bounds, found without a simulator run.
+
+    Put the value into `best_f`, or the point into `X_baseline`, so that a loop does not spend runs
+    on what is known. Of samples, the best one counts. Boundaries that have an error do not.
+
+    Args:
+        model: A model that holds boundaries, or the boundaries themselves.
+        bounds: The `2 x d` box to search. Default: the model's.
+        maximize: False finds the lowest point.
+        output: Which one, for a model with several.
+
+    Returns:
+        The `1 x d` point and its value, in the simulator's units.
+
+    Example:
+        >>> edge = KnownBoundary({0: 0.0}, lambda x: 1 - (x[:, 1] - 0.25) ** 2)
+        >>> point, value = best_on_boundaries([edge], bounds=[[0, 0], [1, 1]])
+        >>> round(point[0, 1].item(), 4), round(value.item(), 6)
+        (0.25, 1.0)
+    """
+    if isinstance(model, torch.nn.Module):
+        found_for = describe_one(model, output, bounds)
+        box, boundaries = found_for.bounds, found_for.boundaries
+        if getattr(model, "num_outputs", 1) > 1:
+            index = output_index(cast(Any, model), cast(Column, output))
+            boundaries = tuple(each.of_one(index) for each in cast(Any, model).state.setting.of(index))
+    elif bounds is None:
+        raise ValueError("With boundaries in place of a model, give the (2, d) bounds to search.")
+    else:
+        box = as_bounds(bounds)
+        boundaries = resolve_boundaries(model, box.shape[1], column_names(bounds))
+    exact = [each for each in boundaries if not each.error]
+    planes = [b for b in exact if isinstance(b, KnownBoundary) and not b.wrt]
+    usable = [b for b in planes if all(box[0, c] <= at <= box[1, c] for c, at in b.fixed.items())]
+    sign, candidates, found = -1.0 if maximize else 1.0, sobol_points(box, 1024, seed=0), []
+    for X, y in ((s.X.to(box), sign * s.y.to(box)) for s in exact if isinstance(s, BoundarySamples)):
+        if (inside := ((box[0] <= X) & (box[1] >= X)).all(1)).any():
+            found.append((y[inside].min(), X[inside][y[inside].argmin(), None]))
+    if not usable and not found:
+        raise NothingKnown("No boundary with exact values lies within the bounds. Widen them, or use the best run.")
+
+    def losses(boundary: KnownBoundary, X: Tensor) -> Tensor:
+        return sign * known_on(boundary, boundary.project(X), (), box)
+
+    def total(boundary: KnownBoundary, spread: Tensor, X: Tensor) -> Tensor:
+        return losses(boundary, X).sum() / spread
+
+    for boundary in usable:
+        sampled = losses(boundary, candidates)
+        points = candidates[sampled.argsort()[:8]]
+        if sampled.std() > 0:
+            points = torch.cat([points, refine(partial(total, boundary, sampled.std()), points, box, 100, 1e-10)])
+        least, row = losses(boundary, points).min(0)
+        found.append((least, boundary.project(points[row, None])))
+    least, point = min(found, key=lambda pair: pair[0].item())
+    return point, sign * least

@@ -1,0 +1,1 @@
+"""Routes from other packages. Each module needs the extra of its name."""
