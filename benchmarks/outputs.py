@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA
 from sklearn.gaussian_process.kernels import RBF, Matern
 from suites import DATA_FOLDER, REAL_OUTPUTS, SEEDS, from_unit
 from timing import header, megabytes, row, seconds
-from trials import one_thread, timed, to_unit
+from trials import one_thread, to_unit
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.analysis import HistoryMatch, sobol_indices

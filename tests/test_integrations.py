@@ -67,7 +67,10 @@ def strategy(**options):
 
 def client_with(plan, *extra):
     client = Client(random_seed=0)
-    ranges = RangeParameterConfig("rate", (1e-3, 1.0), "float", scaling="log"), RangeParameterConfig("load", (0, 10), "float")
+    ranges = (
+        RangeParameterConfig("rate", (1e-3, 1.0), "float", scaling="log"),
+        RangeParameterConfig("load", (0, 10), "float"),
+    )
     client.configure_experiment([*ranges, *extra])
     client.configure_optimization("-cost", ["mass <= 4"])
     client.set_generation_strategy(plan)

@@ -16,7 +16,6 @@ from gpytorch_kb.processes.process import Process
 
 def after_runs(description: Description, process: Process, X: Tensor, gradients: bool) -> Posterior:
     """The process once runs at the `... x q x d` points are in, whatever they return."""
-    X = X[..., None, :, :] if description.several and X.ndim > 2 else X
     rows = with_gradients(X) if gradients else [Segment(X)]
     return condition(process, rows, None, description.source.row_noise(rows))
 
@@ -32,25 +31,18 @@ def integration_points(description: Description, mc_points: ArrayLike, count: in
 class IntegratedVariance:
     """The criterion as a low-rank update: the integration points meet the existing runs only once."""
 
-    def __init__(
-        self,
-        description: Description,
-        process: Process,
-        mc_points: Tensor,
-        gradients: bool,
-        weights: Tensor | None = None,
-    ) -> None:
+    def __init__(self, description: Description, process: Process, mc_points: Tensor, gradients: bool) -> None:
         self.description, self.process, self.gradients = description, as_posterior(process), gradients
         with torch.no_grad():
             self.region = self.process.at([Segment(mc_points)], mean=False)
             self.now = self.region.variance.mean(-1)
-        self.weights = torch.ones_like(self.now) / self.now.numel() if weights is None else weights
 
     def __call__(self, X: Tensor) -> Tensor:
         """The `...` shares of the mean variance that are left after runs at the `... x q x d` points."""
+        X = X[..., None, :, :] if self.now.ndim and X.ndim > 2 else X
         after = after_runs(self.description, self.process, X, self.gradients)
         shares = after.updated(self.region).variance.mean(-1) / self.now
-        return shares @ self.weights if self.now.ndim else shares
+        return shares.mean(-1) if self.now.ndim else shares
 
 
 @outside_inference_mode

@@ -9,14 +9,16 @@ from torch import Tensor
 from gpytorch_kb.adapters import describe_some
 from gpytorch_kb.data.runs import MAX_ROWS
 from gpytorch_kb.design.criterion import IntegratedVariance, after_runs, integration_points
-from gpytorch_kb.design.planning import T, planning_process
+from gpytorch_kb.design.planning import planning_process
 from gpytorch_kb.design.space import refine, sobol_points
 from gpytorch_kb.inputs import ArrayLike, as_count
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.posterior import as_posterior
-from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.processes.stacked import Stacked
 
+EVALUATIONS = 40
+"""For a batch of processes, each of which costs as much as a single one."""
 VAGUE_TREND = 1e-3
 """Under a flat prior the criterion jumps as the runs come to identify the trend. This precision smooths the jump."""
 
@@ -32,11 +34,7 @@ def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Te
     chosen: list[int] = []
     for _ in range(count):
         variance = with_candidates.diagonal(dim1=1, dim2=2).clamp_min(0) + noise
-        gains = (
-            torch.linalg.vector_norm(with_region, dim=-1).square()
-            / variance
-            * (criterion.weights / criterion.now)[..., None]
-        ).sum(0)
+        gains = (torch.linalg.vector_norm(with_region, dim=-1).square() / variance / criterion.now[..., None]).sum(0)
         gains[chosen] = -1
         chosen.append(best := int(gains.argmax()))
         weights = (with_candidates[:, best] / variance[:, best, None])[..., None]
@@ -52,8 +50,8 @@ def v_optimal(
     """The `n x d` further runs that most reduce the mean posterior variance.
 
     Args:
-        model: A `KnownBoundaryGP` or a `SingleTaskGP`. Its current hyperparameters are used: given,
-            fitted, learnt from the boundaries alone by `fit`, or the defaults.
+        model: A `KnownBoundaryGP` or a `SingleTaskGP`. Its current hyperparameters are used. The default
+            model plans for a range of them instead, until it has been fitted to `2 d + 2` rows.
         n: The number of runs.
         gradients: Whether each run also returns its gradient.
         mc_points: `M x d` points that stand for the region or the input distribution. Default: the bounds.
@@ -80,21 +78,22 @@ def v_optimal(
         bounds = torch.stack(points.clamp(*bounds).aminmax(dim=0))
     else:
         candidates = sobol_points(bounds, wanted, 2 * seed + 1)
-    source, weights, taken = description.source, None, description.X
-    if isinstance(source, ModelState) and "shape" in source.stored.options.free and not source.fantasies and T["M"]:
-        with torch.no_grad():
-            planned, weights = planning_process(source, seed)
-    else:
-        planned = source.process()
-    process = as_posterior(planned)
+    with torch.no_grad():
+        process, taken = as_posterior(planning_process(description.source, seed)), description.X
     variance = process.prior.at([Segment(candidates)], mean=False).prior_variance.max().item()
     process = replace(process, trend_precision=VAGUE_TREND / variance)
     if X_pending is not None and len(pending := description.points(X_pending, "X_pending")):
         with torch.no_grad():
             process, taken = after_runs(description, process, pending, gradients), torch.cat([taken, pending])
-    criterion = IntegratedVariance(description, process, points, gradients, weights)
+    criterion = IntegratedVariance(description, process, points, gradients)
     start = _greedy(criterion, candidates, n)
-    refined = refine(lambda X: n * criterion(X).log(), start, bounds, evaluations=T.get("ev", 120), tolerance=3e-4 * n)
+    refined = refine(
+        lambda X: n * criterion(X).log(),
+        start,
+        bounds,
+        evaluations=EVALUATIONS if isinstance(process.prior, Stacked) else 120,
+        tolerance=3e-4 * n,
+    )
     # Where the variance is down to round-off, nothing keeps a point off a run already made.
     repeats = torch.cdist(refined, torch.cat([taken, refined]), p=1).eq(0).sum(1, keepdim=True) > 1
     return torch.where(repeats, start, refined)

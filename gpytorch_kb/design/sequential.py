@@ -118,7 +118,7 @@ def sequential_design(
     if mc_points is not None:
         mc_points = as_points(mc_points, "mc_points", model.bounds.shape[1], model.input_names)
     start, shape = _Start(model), Shape(model.input_names, sum(model.state.output_shape), model.output_names)
-    search = None if goal == "emulate" else Search.of(model, goal)
+    search = None if goal == "emulate" else Search.of(model, goal, as_count(seed, "seed", least=0))
     ledger = Ledger(start.numbers, model.input_names, model.boundaries, start.probes)
     with (
         ledger.kept_in(checkpoint),

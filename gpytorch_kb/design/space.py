@@ -19,12 +19,18 @@ def sobol_points(bounds: Tensor, count: int, seed: int) -> Tensor:
 
 
 def refine(
-    loss: Callable[[Tensor], Tensor], start: Tensor, bounds: Tensor, evaluations: int, tolerance: float
+    loss: Callable[[Tensor], Tensor],
+    start: Tensor,
+    bounds: Tensor,
+    evaluations: int,
+    tolerance: float,
+    apart: bool = False,
 ) -> Tensor:
-    """Move the `n x d` points together, downhill and within the box."""
+    """Move the `n x d` points together, downhill and within the box. With `apart`, each has a loss of its own."""
     unit = ((start - bounds[0]) / (bounds[1] - bounds[0])).nan_to_num(0.0).clamp(0, 1)
 
     def losses(flat: Tensor, _: list[int]) -> Tensor:
-        return loss(from_unit(flat.view_as(start), bounds))[None]
+        return loss(from_unit(flat.view(-1, start.shape[1]), bounds)).view(-1)
 
-    return from_unit(minimize(losses, unit.reshape(1, -1), 0.0, 1.0, evaluations, tolerance)[0].view_as(start), bounds)
+    found = minimize(losses, unit if apart else unit.reshape(1, -1), 0.0, 1.0, evaluations, tolerance)[0]
+    return from_unit(found.view_as(start), bounds)

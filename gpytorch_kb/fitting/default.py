@@ -22,7 +22,8 @@ from gpytorch_kb.processes.posterior import Posterior
 
 AVERAGED, SINGLE, STATIONARY = (12, 35), (6, 25), (6, 35)
 """By the kind of fit: the evaluations after which only the most promising candidates go on, and the most in all."""
-HEDGE = 0.1
+HEDGE = 0.02
+"""The weight of the member for coarse grids. Its variance is five times its estimate, to make up for so little."""
 WARM_EVALUATIONS = 6
 SCREENING_ROWS = 250
 SCARCE = 12
@@ -176,6 +177,8 @@ class _Fit:
         )
         search = self.search(self.data.fitted_observations)
         (hedge,) = assessed(search, [self.prepared(search, self.pool.candidate(hyper))], self.pool.probes)
+        factor, student_t = hedge.hyper.calibration
+        hedge = hedge._replace(hyper=replace(hedge.hyper, calibration=Calibration(5 * factor, student_t)))
         weights = [(1 - HEDGE) * member.hyper.weight for member in members] + [HEDGE]
         return [c._replace(hyper=replace(c.hyper, weight=w)) for c, w in zip([*members, hedge], weights, strict=True)]
 

@@ -72,7 +72,7 @@ class KnownBoundaryRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False, return_cov: bool = False) -> Any:
-        """The `m` or `m x k` means, and if asked their standard deviations or their `m x m` or `m x m x k` covariance."""
+        """The `m` or `m x k` means, and if asked their standard deviations or `m x m` or `m x m x k` covariance."""
         check_is_fitted(self)
         if return_std and return_cov:
             raise ValueError("Ask for return_std or return_cov, not both.")
