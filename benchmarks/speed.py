@@ -2,20 +2,21 @@
 
 import sys
 import warnings
+from functools import partial
 
 import gpytorch
+import numpy as np
 import torch
 from botorch.acquisition import LogExpectedImprovement, qNegIntegratedPosteriorVariance
 from botorch.cross_validation import loo_cv
 from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling.pathwise import draw_matheron_paths
-from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF
+from scipy.stats import gmean
 from timing import duration, header, megabytes, row, seconds
 from workloads import Workload, points, posterior_step, simulator, stock_predict, training_step
 
-from gpytorch_kb import KnownBoundary, KnownBoundaryGP
+from gpytorch_kb import BoundarySamples, KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.acquisition import qIntegratedVarianceReduction
 from gpytorch_kb.design import integrated_variance, v_optimal
 from gpytorch_kb.diagnostics import leave_one_out
@@ -25,33 +26,48 @@ def versus(ours, peer):
     return f"{peer / ours:.{2 if peer < 10 * ours else 0}f}x ({duration(ours)})"
 
 
-def _main_jobs(runs):
-    work, many = Workload(runs), points(100_000 if runs < 100 else 10_000, 6, 1)
-    stock_fit, batch = seconds(lambda: work.__dict__.update(stock=work.fit_stock())), many[:512, None]
-    scikit = GaussianProcessRegressor(RBF([0.5] * 6), alpha=1e-8, optimizer=None).fit(work.X, work.Y)
-    for warm in (lambda: work.ours.predict(many[:9]), lambda: stock_predict(work.stock, many[:9], 9)):
-        warm()
-    predict = seconds(lambda: work.ours.predict(many), 2)
-    stock = min(seconds(lambda block=block: stock_predict(work.stock, many, block)) for block in (256, 512, 768))
-    return {
-        '`fit`, kernel="rbf" | fit_gpytorch_mll on SingleTaskGP': versus(seconds(work.fit), stock_fit),
-        "`fit`, all defaults | the same": versus(seconds(lambda: work.fit("auto")), stock_fit),
-        "`predict`, mean and variance | SingleTaskGP at its best block size": versus(predict, stock),
-        "the same | scikit-learn": versus(predict, seconds(lambda: scikit.predict(many.numpy(), return_std=True), 2)),
-        "`posterior` and its gradient, 512 x 1 | SingleTaskGP": versus(
-            *(seconds(posterior_step(model, batch), 2) for model in (work.ours, work.stock))
-        ),
-        "bare modules, one training step | stock RBF in the same model": versus(
-            *(seconds(training_step(model), 2) for model in (work.bare(), work.plain()))
-        ),
-    }
+def _loop_jobs(work, fit):
+    """The times of a fit, a LogEI step, three searches for its maximum, and 10,000 predictions."""
+    model, many = fit(), points(10_000, work.dim, 1)
+    improvement = LogExpectedImprovement(model, work.Y.max())
+
+    def step():
+        at = many[:10, None].clone().requires_grad_()
+        torch.autograd.grad(improvement(at).sum(), at)
+
+    def searches():
+        for seed in range(3):
+            torch.manual_seed(seed)
+            optimize_acqf(improvement, work.bounds, 1, 10, 512)
+
+    predict = (
+        partial(stock_predict, model, many, 512) if isinstance(model, SingleTaskGP) else partial(model.predict, many)
+    )
+    return np.array([seconds(job, 0.6) for job in (fit, step, searches, predict)])
 
 
-def main_jobs():
-    columns = [_main_jobs(runs) for runs in (60, 500, 2000)]
-    header("Main jobs: how many times faster than the peer (our time)", "Job", "Peer", "60 runs", "500", "2,000")
-    for job in columns[0]:
-        row(job, *(column[job] for column in columns))
+def loop():
+    jobs, found = ("fit", "LogEI step", "optimize_acqf", "predict"), {}
+    header("The loop, with one boundary: how many times faster than SingleTaskGP", "Model", "Runs, inputs", *jobs)
+    for runs, dim in ((25, 3), (70, 6), (200, 10), (450, 7)):
+        work = Workload(runs, dim, "one")
+        stock = _loop_jobs(work, work.fit_stock)
+        for label, options in {
+            "Defaults": {},
+            "`average=False`": {"average": False},
+            '`kernel="rbf"`': {"kernel": "rbf"},
+        }.items():
+            model = partial(KnownBoundaryGP, work.X, work.Y, work.boundaries, bounds=work.bounds, **options)
+            found.setdefault(label, {})[f"{runs}, {dim}"] = stock / _loop_jobs(work, lambda model=model: model().fit())
+    for label, each in found.items():
+        for size, ratios in each.items():
+            row(label, size, *(f"{ratio:.2f}" for ratio in ratios))
+    for label, each in found.items():
+        print(f"\n{label}: {summary([*each.values()])}")
+
+
+def summary(ratios):
+    return f"geometric mean {gmean(ratios, None):.2f}, median {np.median(ratios):.2f}, worst {np.min(ratios):.2f}"
 
 
 def linear_algebra():
@@ -118,6 +134,7 @@ def sweep():
         "bare step",
         "Peak MB, ours / stock",
     )
+    every = []
     for case in SWEEP:
         work = Workload(*case)
         name = f"{case[0]} runs, {work.dim} inputs, {case[2]}, {work.kernel}"
@@ -135,6 +152,7 @@ def sweep():
             calls = [*_interfaces(work, model), training_step(bare)]
             times.append([seconds(call, 0.15) for call in calls])
             peaks.append(max(megabytes(call) for call in calls[:3]))
+        every += [*np.divide(times[1], times[0]), *[fits[1] / fits[0]] * (not large)]
         ratios = [
             f"{theirs / ours:.2g}" if theirs < 10 * ours else f"{theirs / ours:.0f}"
             for ours, theirs in zip(*times, strict=True)
@@ -145,6 +163,7 @@ def sweep():
             *ratios,
             f"{peaks[0]:.0f} / {peaks[1]:.0f}",
         )
+    print(f"\n{summary(every)}")
 
 
 class StockGradientGP(gpytorch.models.ExactGP):
@@ -186,6 +205,10 @@ def design():
             f"value and gradient, {shape[0]} x {shape[1]} batch",
             f"{versus(*times)}; on a KnownBoundaryGP {versus(own, times[1])}",
         )
+    stock, at = Workload(60).stock, points(32, 6, 2)[:, None].requires_grad_()
+    functions = qIntegratedVarianceReduction(Workload(60).ours, region), qNegIntegratedPosteriorVariance(stock, region)
+    times = [seconds(lambda f=f: torch.autograd.grad(f(at).sum(), at)) for f in functions]
+    row("32 x 1, on a KnownBoundaryGP against a stock SingleTaskGP", versus(*times))
     work, designs = Workload(20, 8), {}
     model, function = work.bare(), qNegIntegratedPosteriorVariance(work.bare(), points(1024, 8, 1))
     ours = seconds(lambda: designs.update(ours=v_optimal(model, 10)))
@@ -200,6 +223,36 @@ def design():
     empty, peak = KnownBoundaryGP(None, None, wide.boundaries, bounds=wide.bounds), []
     taken = seconds(lambda: peak.append(megabytes(lambda: v_optimal(empty, 200))))
     row("200 points in 38 inputs", f"{duration(taken)}, {max(peak):.0f} MB")
+
+
+def _built(runs=60, outputs=1, samples=0, slanted=False, **options):
+    """A job that builds and fits a model in 4 inputs, and makes 1,000 predictions."""
+    X, shifts, new = points(runs, 4), torch.linspace(0, 0.3, outputs, dtype=torch.float64)[:, None], points(1000, 4, 1)
+
+    def truth(x):
+        return simulator(x[:, None] + shifts).squeeze(1)
+
+    known, where = KnownBoundary({0: 0.0}, truth, **options), points(max(samples, 1), 4, 2)[:, [0, 0, 2, 3]]
+    if samples:
+        known = BoundarySamples(where, truth(where)) if slanted else known.sampled([[0] * 4, [1] * 4], samples)
+    return lambda: KnownBoundaryGP(X, truth(X), [known]).fit().predict(new)
+
+
+def features():
+    header("A default fit and 1,000 predictions, over those with one exact boundary", "With", "Time", "MB")
+    plain = seconds(_built(), 2)
+    for label, options in {
+        "One exact boundary, 60 runs in 4 inputs": {},
+        "600 runs": {"runs": 600},
+        "A stated error": {"error": 0.01},
+        "An inferred error": {"error": "infer"},
+        **{f"{count:,} samples of a face": {"samples": count} for count in (100, 1000)},
+        **{f"{count:,} samples of a slanted plane": {"samples": count, "slanted": True} for count in (100, 1000)},
+        **{f"{count:,} outputs": {"outputs": count} for count in (3, 100, 1000)},
+    }.items():
+        job, peaks = _built(**options), []
+        taken = seconds(lambda job=job, peaks=peaks: peaks.append(megabytes(job)), 1)
+        row(label, f"{taken / plain:.1f}x ({duration(taken)})", f"{max(peaks):.0f}")
 
 
 def growth():
@@ -224,6 +277,6 @@ def growth():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    sections = {f.__name__: f for f in (main_jobs, linear_algebra, sweep, derivatives, design, growth)}
+    sections = {f.__name__: f for f in (loop, linear_algebra, sweep, derivatives, design, features, growth)}
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -14,10 +14,10 @@ from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.processes.process import Process
 from gpytorch_kb.state.build import build_state
 
-FIRST_RADIUS, LEAST_RADIUS, NEAREST = 0.15, 1e-8, 20
+FIRST_RADIUS, LEAST_RADIUS, NEAREST = 0.15, 1e-9, 20
 CAUTION = 0.15
 """A step minimises the mean plus this many standard deviations."""
-WORTHWHILE = 1e-7
+WORTHWHILE = 1e-12
 """The least gain, as a share of the values' range, for which a step is made."""
 
 
