@@ -7,6 +7,8 @@ nav:
   - checking.md
   - modules.md
   - botorch.md
+  - ax.md
+  - sklearn.md
   - Tutorials:
       - tutorials/01_first_boundary.md
       - tutorials/02_your_own_loop.md

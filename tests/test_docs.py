@@ -43,7 +43,17 @@ def _outputs(found):
     close(found["prediction"].mean, found["simulator"](found["np"].array([[0.05, 4.0], [0.15, 8.0]])), 0, 0.01)
 
 
+def _ax(found):
+    close(found["resumed"].predict([{"rate": 0.1, "load": 0.0}])[0]["cost"], [2.25, 0.0], 1e-9)
+
+
+def _sklearn(found):
+    assert found["scores"].min() > 0.99 and found["search"].best_params_["boundaries"]
+    assert (abs(found["mean"] - found["regressor"].model_.predict(found["X"] / 2).mean.numpy()) < 1e-12).all()
+
+
 def _design(found):
+    assert min(found["best_value"], found["search"].train_targets.min()) < -1.8
     assert len(found["final"].train_targets) == 12 and Path("runs.pt").exists()
     assert integrated_variance(found["model"], found["more"]) < 0.8 * integrated_variance(found["model"])
 
