@@ -3,11 +3,12 @@
 import contextlib
 import io
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
 from smt.surrogate_models import GEKPLS
-from timing import duration, header, megabytes, row, seconds
+from timing import duration, header, row, seconds, seconds_and_megabytes
 from workloads import Workload, points, simulator, training_step
 
 from gpytorch_kb import KnownBoundaryGP
@@ -54,19 +55,14 @@ def gekpls(X, y, slopes, new):
 def _fit(function, runs, dim, seed, unit):
     X, new, models = points(runs, dim, seed), points(300, dim, 99), []
     y, slopes, truth = function(X), torch.func.vmap(torch.func.grad(function))(X), function(new)
-    peaks, box = [], [[0] * dim, [1] * dim]
-    taken = seconds(
-        lambda: peaks.append(
-            megabytes(lambda: models.append(KnownBoundaryGP(X, y, train_dY=slopes, bounds=box).fit()))
-        ),
-        1e-9,
-    )
+    model = partial(KnownBoundaryGP, X, y, train_dY=slopes, bounds=[[0] * dim, [1] * dim])
+    taken, peak = seconds_and_megabytes(lambda: models.append(model().fit()))
     found = models[0].predict(new)
     errors = [
         ((mean - truth).square().mean().sqrt() / truth.std()).item() for mean in (found.mean, gekpls(X, y, slopes, new))
     ]
     lower, upper = found.interval(0.95)
-    return *errors, ((lower <= truth) & (truth <= upper)).double().mean().item(), taken, taken / unit, peaks[0]
+    return *errors, ((lower <= truth) & (truth <= upper)).double().mean().item(), taken, taken / unit, peak
 
 
 def fits():

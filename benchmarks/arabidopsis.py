@@ -1,5 +1,7 @@
 """The two Arabidopsis tables of Vernon's slides, and the default fit. Run: python benchmarks/arabidopsis.py"""
 
+import sys
+
 import numpy as np
 import torch
 from scipy.spatial.distance import pdist
@@ -70,10 +72,7 @@ def defaults():
     empty = KnownBoundaryGP(None, None, PROBLEM.boundaries, bounds=PROBLEM.bounds)
     for name, design in {
         "Maximin Latin hypercube": lambda seed: maximin_latin_hypercube(PROBLEM.bounds, 60, seed),
-        "V-optimal, default hyperparameters": lambda seed: v_optimal(empty, 60, seed=seed),
-        "V-optimal, hyperparameters from the boundaries": lambda seed: v_optimal(
-            model(None, None, True), 60, seed=seed
-        ),
+        "V-optimal, before any run": lambda seed: v_optimal(empty, 60, seed=seed),
     }.items():
         row(name, summary([rmse(model(X, PROBLEM(X), True)) for X in map(design, range(7))]))
     row(
@@ -83,5 +82,5 @@ def defaults():
 
 
 if __name__ == "__main__":
-    slides()
-    defaults()
+    for name in sys.argv[1:] or ("slides", "defaults"):
+        {"slides": slides, "defaults": defaults}[name]()

@@ -14,7 +14,7 @@ from simulators.curves import CURVES
 from sklearn.decomposition import PCA
 from sklearn.gaussian_process.kernels import RBF, Matern
 from suites import DATA_FOLDER, REAL_OUTPUTS, SEEDS, from_unit
-from timing import header, megabytes, row, seconds
+from timing import header, row, seconds, seconds_and_megabytes
 from trials import one_thread, to_unit
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
@@ -94,13 +94,12 @@ def cost():
     )
     for runs, count in ((40, 120), (200, 120), (200, 10_000), (200, 100_000)):
         X = maximin_latin_hypercube([[0] * 4, [1] * 4], runs)
-        Y, edge, peaks = _wave_train(X, count), KnownBoundary({0: 0.0}, partial(_wave_train, count=count)), []
+        Y, edge = _wave_train(X, count), KnownBoundary({0: 0.0}, partial(_wave_train, count=count))
         single = seconds(
             partial(_ready, X, _wave_train(X, 3)[:, 1], [KnownBoundary({0: 0.0}, lambda x: _wave_train(x, 3)[:, 1])]), 2
         )
-        job = partial(_ready, X, Y, [edge])
-        whole = seconds(lambda job=job, peaks=peaks: peaks.append(megabytes(job)), 1e-9)
-        row(runs, f"{count:,}", f"{whole:.1f}", f"{whole / single:.1f}", f"{peaks[0]:.0f}")
+        whole, peak = seconds_and_megabytes(partial(_ready, X, Y, [edge]))
+        row(runs, f"{count:,}", f"{whole:.1f}", f"{whole / single:.1f}", f"{peak:.0f}")
 
 
 MATCHES = {

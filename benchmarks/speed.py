@@ -13,7 +13,7 @@ from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling.pathwise import draw_matheron_paths
 from scipy.stats import gmean
-from timing import duration, header, megabytes, row, seconds
+from timing import duration, header, megabytes, row, seconds, seconds_and_megabytes
 from workloads import Workload, points, posterior_step, simulator, stock_predict, training_step
 
 from gpytorch_kb import BoundarySamples, KnownBoundary, KnownBoundaryGP
@@ -250,9 +250,8 @@ def features():
         **{f"{count:,} samples of a slanted plane": {"samples": count, "slanted": True} for count in (100, 1000)},
         **{f"{count:,} outputs": {"outputs": count} for count in (3, 100, 1000)},
     }.items():
-        job, peaks = _built(**options), []
-        taken = seconds(lambda job=job, peaks=peaks: peaks.append(megabytes(job)), 1)
-        row(label, f"{taken / plain:.1f}x ({duration(taken)})", f"{max(peaks):.0f}")
+        taken, peak = seconds_and_megabytes(_built(**options))
+        row(label, f"{taken / plain:.1f}x ({duration(taken)})", f"{peak:.0f}")
 
 
 def growth():

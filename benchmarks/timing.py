@@ -32,6 +32,13 @@ def megabytes(job):
     return _status("VmHWM") - before
 
 
+def seconds_and_megabytes(job):
+    """Of one call."""
+    taken = []
+    peak = megabytes(lambda: taken.append(seconds(job, 1e-9)))
+    return taken[0], peak
+
+
 def duration(value):
     return f"{value:.3g} s" if value >= 1 else f"{1000 * value:.3g} ms"
 

@@ -30,7 +30,7 @@ def whiten(root: Tensor, cross: Tensor) -> Tensor:
     """`cross @ root^-T`. An unbatched factor is never expanded over the batch."""
     if root.ndim == 2:
         flat = cross.flatten(0, -2) if cross.ndim > 1 else cross[None]
-        return torch.linalg.solve_triangular(root.mT, flat, upper=True, left=False).reshape(cross.shape)
+        return torch.linalg.solve_triangular(root, flat.mT, upper=False).mT.reshape(cross.shape)
     return torch.linalg.solve_triangular(root, cross.mT, upper=False).mT
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries.projected import BoundarySet
-from gpytorch_kb.inputs import across
+from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.kernels.factors import Factor
 from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.product import ProductCovariance, Slack, remainder, remainder_of_one
@@ -200,10 +200,18 @@ class Prior(Process):
         weights = torch.randn(*shape, FEATURES, dtype=torch.float64, device=fourier.frequencies.device)
         errors = [error.paths(shape) for error in self.errors]
 
+        def contracted(x: Tensor, wrt: Wrt) -> Tensor:
+            """The paths are far fewer than the features, so they are what is conditioned."""
+            return torch.cat([fourier(block, wrt) @ weights.view(-1, FEATURES).T for block in x.split(256)])
+
         def evaluate(rows: Rows) -> Tensor:
             rows = self.locate(expanded(rows))
-            features = join([self.conditioned(fourier, segment) for segment in rows], -2)
-            drawn = sum((draw(rows) for draw in errors), torch.einsum("...mf,...f->...m", features, weights))
+            if fourier.frequencies.ndim == 2 and all(segment.points.ndim == 2 for segment in rows):
+                drawn = join([self.conditioned(contracted, segment) for segment in rows], -2).T.reshape(*shape, -1)
+            else:
+                features = join([self.conditioned(fourier, segment) for segment in rows], -2)
+                drawn = torch.einsum("...mf,...f->...m", features, weights)
+            drawn = sum((draw(rows) for draw in errors), drawn)
             return drawn if self.scale is None else drawn * self.scale.sqrt()[..., None]
 
         return evaluate
