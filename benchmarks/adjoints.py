@@ -41,6 +41,8 @@ def few_directions(count):
 
 
 def gekpls(X, y, slopes, new):
+    if X.shape[1] > 200:  # It builds a design of 2 d^3 numbers, which is 16 GB in 1,000 inputs.
+        return torch.nan
     peer = GEKPLS(
         xlimits=np.tile([0.0, 1.0], (X.shape[1], 1)), n_comp=2, theta0=[1e-2] * 2, extra_points=2, print_global=False
     )
@@ -71,6 +73,7 @@ def fits():
     unit = inversion(930)
     for label, function, runs, dim in (
         ("Every input matters", simulator, 30, 30),
+        ("Two directions", few_directions(2), 24, 100),
         ("Two directions", few_directions(2), 24, 1000),
         ("Four directions", few_directions(4), 24, 1000),
         ("Every input matters", simulator, 24, 1000),
@@ -82,7 +85,7 @@ def fits():
             label,
             f"{runs}, {dim:,}",
             f"{ours:.2g}",
-            f"{peer:.2g}",
+            "too large" if np.isnan(peer) else f"{peer:.2g}",
             f"{coverage:.2f}",
             duration(taken),
             f"{inversions:.0f}",
