@@ -85,7 +85,7 @@ def describe_one(model: Any, output: Column | None, bounds: ArrayLike = None) ->
         prediction = own.predict(*args, **options)
         return replace(prediction, mean=prediction.mean.flatten(), variance=prediction.variance.flatten())
 
-    boundaries = tuple(each.known for each in model.state.setting.of(index))
+    boundaries = tuple(each.known for each in model.state.spec.of(index))
     return own._replace(predict=predict, boundaries=boundaries)
 
 

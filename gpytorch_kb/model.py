@@ -19,7 +19,7 @@ from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.prediction import Prediction, predict
 from gpytorch_kb.state import files
 from gpytorch_kb.state.build import build_state
-from gpytorch_kb.state.outputs import build_outputs, output_count
+from gpytorch_kb.state.build_outputs import build_outputs, output_count
 from gpytorch_kb.state.summary import summary
 
 
@@ -116,7 +116,7 @@ class KnownBoundaryGP(ExactModel):
     @property
     def output_names(self) -> Names:
         """Likewise."""
-        return (self.state.setting if self.state.output_shape else self.state.data.runs).output_names
+        return (self.state.spec if self.state.output_shape else self.state.data.runs).output_names
 
     @property
     def hyperparameters(self) -> dict[str, Any]:

@@ -40,14 +40,16 @@ def uncoupled_prey(X):
     return prey * np.exp(2 * growth + predation * np.expm1(-2 * death) / death)
 
 
+def drug_slope(X):
+    dose, absorption, clearance, capacity, half_saturation = X.T
+    return lambda t, level: (
+        dose * absorption * np.exp(-absorption * t) - (clearance + capacity / (half_saturation + level)) * level
+    )
+
+
 def drug_level(X):
     """Concentration 4 hours after an oral dose, with linear and saturable clearance."""
-    dose, absorption, clearance, capacity, half_saturation = X.T
-
-    def slope(t, level):
-        return dose * absorption * np.exp(-absorption * t) - (clearance + capacity / (half_saturation + level)) * level
-
-    return final_state(slope, [0 * dose], 4.0)[0]
+    return final_state(drug_slope(X), [0 * X[:, 0]], 4.0)[0]
 
 
 def linear_drug_level(X):

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.integrate import solve_ivp
 
+from simulators.biology import drug_slope
 from simulators.problem import from_numpy
 
 TIMES = np.linspace(0.01, 1, 100)
@@ -32,12 +33,7 @@ def epidemic(X):
 
 def drug_level(X):
     """The concentration over 12 hours after a dose, with linear and saturable clearance."""
-    dose, absorption, clearance, capacity, half = X.T
-
-    def slope(t, level):
-        return dose * absorption * np.exp(-absorption * t) - (clearance + capacity / (half + level)) * level
-
-    return paths(slope, [0 * dose], 12)[0]
+    return paths(drug_slope(X), [0 * X[:, 0]], 12)[0]
 
 
 def linear_drug_level(X):

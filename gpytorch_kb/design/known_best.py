@@ -52,7 +52,7 @@ def best_on_boundaries(
         box, boundaries = found_for.bounds, found_for.boundaries
         if getattr(model, "num_outputs", 1) > 1:
             index = output_index(cast(Any, model), cast(Column, output))
-            boundaries = tuple(each.of_one(index) for each in cast(Any, model).state.setting.of(index))
+            boundaries = tuple(each.of_one(index) for each in cast(Any, model).state.spec.of(index))
     elif bounds is None:
         raise ValueError("With boundaries in place of a model, give the (2, d) bounds to search.")
     else:

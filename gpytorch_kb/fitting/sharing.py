@@ -127,7 +127,7 @@ def borrow(hyper: Hyperparameters, data: TrainingData, rows: Observations, probe
     ratios = squares / (count - 2).clamp_min(1) + floor / hyper.values["outputscale"]
     ratios = _as_neighbours(ratios, _varies(rows)) if hyper.is_plain else ratios
     if len(rows) < len(data.runs.X) and count < 8:  # So few of its runs may be alike by chance.
-        ratios = ratios.clamp_min(math.exp(min(0, 3 - count)))
+        ratios = ratios.clamp_min(math.exp(min(0, 3 - int(count))))
     if not calibration.student_t:  # The variance was given, or the runs are too few to estimate one.
         ratios = ones if calibration == Calibration() else ratios.clamp_min(1)
     risks = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)

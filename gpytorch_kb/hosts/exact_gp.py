@@ -140,7 +140,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def subset_output(self, idcs: Any) -> Self:
         """A model of some of the outputs, by index or name."""
-        names = (self.state.setting if self.state.output_shape else self.state.data.runs).output_names
+        names = (self.state.spec if self.state.output_shape else self.state.data.runs).output_names
         chosen = [
             column_index(c, "subset_output", self.num_outputs, names, "outputs") for c in as_columns(idcs, "idcs")
         ]

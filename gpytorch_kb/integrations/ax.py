@@ -85,7 +85,9 @@ class _Space:
 
     def __init__(self, parameters: Mapping[str, Any], digest: Any) -> None:
         self.names, self.features = tuple(parameters), list(digest.feature_names)
-        self.constants = {name: own.value for name, own in parameters.items() if isinstance(own, FixedParameter)}
+        self.constants: dict[str, Any] = {
+            name: own.value for name, own in parameters.items() if isinstance(own, FixedParameter)
+        }
         self.logged = {name for name, own in parameters.items() if getattr(own, "log_scale", False)}
         for name, own in parameters.items():
             if not own.is_numeric or getattr(own, "is_hierarchical", False) or not self._follows(name, own, digest):

@@ -137,7 +137,7 @@ class ProductCovariance:
 
     def curvature(self, segment: Segment, scale: Tensor | None) -> Curvature:
         """Among the slopes of one located segment."""
-        parts = self._parts(*[(segment.warped or segment).points] * 2, False)
+        parts = self._parts(points := (segment.warped or segment).points, points, False)
         return self.slope_tiles(parts, segment, scale, False).curvature(segment, segment)
 
     def _pair(self, parts: Sequence[tuple[tuple[int, ...], Pair]]) -> Pair:

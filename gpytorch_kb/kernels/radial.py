@@ -49,8 +49,8 @@ class Radial(Factor):
             )
 
     def frequencies(self, normal: Tensor) -> Tensor:
-        own, along = normal[:, : len(self.columns)], normal[:, len(self.columns) : -1]
-        along = 0 if self.ridge is None else along @ self.ridge
+        own = normal[:, : len(self.columns)]
+        along = 0 if self.ridge is None else normal[:, len(self.columns) : -1] @ self.ridge
         return self.mixing(normal[:, -1:]) * (own / take(self.lengthscale, self.columns) + along)
 
     def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:

@@ -19,8 +19,9 @@ from gpytorch_kb.fitting.hyperparameters import Hyperparameters
 from gpytorch_kb.fitting.pool import FitOptions
 from gpytorch_kb.state.base import State
 from gpytorch_kb.state.build import emulated
+from gpytorch_kb.state.build_outputs import build_outputs
 from gpytorch_kb.state.current import ModelState
-from gpytorch_kb.state.outputs import OutputsState, build_outputs
+from gpytorch_kb.state.outputs import OutputsState
 from gpytorch_kb.state.stored import StoredHyperparameters
 
 KIND, VERSION = "gpytorch_kb model", 2
@@ -45,18 +46,18 @@ def _of_fit(state: ModelState) -> dict[str, Any]:
 
 
 def _of_outputs(state: OutputsState) -> dict[str, Any]:
-    setting, table = state.setting, state.table
-    if any(len(each.place) != each.count for each in setting.known):
+    spec, table = state.spec, state.table
+    if any(len(each.place) != each.count for each in spec.known):
         raise ValueError("The boundaries of a subset of outputs still give them all. Save the whole model.")
     return {
         "table": (
             table.X,
             table.Y,
-            table.variance if isinstance(setting.noise, Tensor) and len(table.X) else setting.noise,
+            table.variance if isinstance(spec.noise, Tensor) and len(table.X) else spec.noise,
             table.gradients,
         ),
-        "output names": setting.output_names,
-        "arguments": {key: v for key, v in setting.options.items() if not callable(v)},
+        "output names": spec.output_names,
+        "arguments": {key: v for key, v in spec.options.items() if not callable(v)},
         "groups": [own | _of_fit(group.state) for own, group in zip(state.outline(), state.groups, strict=True)],
     }
 
