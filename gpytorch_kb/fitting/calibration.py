@@ -72,12 +72,6 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
             counts = fewer.expand(squares.shape)
         # Dividing by count - 2 gives the variance of the Student-t posterior (Stephenson 2008, section 2.2).
         ratios = squares / (counts - 2).clamp_min(1) + (RESOLUTION * data.scales.spread) ** 2 / hyper.variance
-        if hyper.rank:  # Directions fitted to the gradients flatter them. Leaving out whole runs shows how much.
-            gaps, variances = (
-                part[search.likelihood.observations.kind == 0]
-                for part in latent.left_out(search.likelihood.observations.site)
-            )
-            ratios = ratios.maximum((gaps.square().nansum() / variances.nansum()).nan_to_num(0.0))
         ratios = ratios if search.profile else torch.ones_like(ratios)
         found = ratios * hyper.process(data, latent).at(probes, mean=False).variance.mean(-1)
         errors = left_out_error(data, search.likelihood.observations, hyper, latent)
@@ -96,6 +90,17 @@ def assessed(search: Search, candidates: Sequence[Candidate], probes: Rows) -> l
     everyone = range(len(candidates))
     found = search.each(risks, search.batches(candidates, everyone), everyone)
     return [candidate._replace(risk=risk + 1e-300) for candidate, risk in zip(done, found.tolist(), strict=True)]
+
+
+def checked_by_runs(search: Search, candidate: Candidate) -> Candidate:
+    """With a variance that leaving out whole runs bears out. Very many slopes can fit well while the values do not."""
+    rows, hyper = search.likelihood.observations, candidate.hyper
+    if not (math.isfinite(candidate.risk) and rows.run_values.sum() > 2):
+        return candidate
+    gaps, variances = (part[rows.run_values] for part in conditioned(search, hyper).left_out(rows.site))
+    factor = max(1.0, (gaps.square().nansum() / variances.nansum()).nan_to_num(1.0, 1.0).item())
+    calibration = hyper.calibration._replace(variance_factor=factor * hyper.calibration.variance_factor)
+    return candidate._replace(hyper=replace(hyper, calibration=calibration), risk=factor * candidate.risk)
 
 
 def weighted(candidates: Sequence[Candidate], most: int = MOST_MEMBERS) -> list[Candidate]:

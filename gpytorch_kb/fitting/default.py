@@ -11,11 +11,18 @@ import torch
 
 from gpytorch_kb.data.observations import Observations, RepeatsDiffer
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.calibration import MOST_MEMBERS, assessed, humbled, weighted
-from gpytorch_kb.fitting.hyperparameters import NOISES, UNBOUNDED, Calibration, Hyperparameters, declarations
+from gpytorch_kb.fitting.calibration import MOST_MEMBERS, assessed, checked_by_runs, humbled, weighted
+from gpytorch_kb.fitting.hyperparameters import (
+    NOISES,
+    UNBOUNDED,
+    Calibration,
+    Hyperparameters,
+    declarations,
+    flat_in_root,
+)
 from gpytorch_kb.fitting.noise import noticed, twins
 from gpytorch_kb.fitting.objective import Likelihood
-from gpytorch_kb.fitting.pool import FitOptions, Pool
+from gpytorch_kb.fitting.pool import MANY_SLOPES, FitOptions, Pool
 from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.processes.posterior import Posterior
@@ -57,6 +64,9 @@ class _Fit:
         self.data, self.given, self.options, self.declared = data, given, options, declarations(data.scales)
         if not isinstance(given.kernel, str):
             self.declared |= given.kernel.declarations(self.declared["lengthscale"].unit)
+        if math.isnan(data.new_variance) and "noise" not in options.doubted and "shape" in options.free:
+            # Told of noise, take the most that the runs allow. A flexible GP would otherwise fit a few runs' noise.
+            self.declared["noise"] = self.declared["noise"]._replace(penalty=flat_in_root)
         self.pool, self.shaped = Pool(data, options, self.declared), "shape" in options.free
         self.review, self.evaluations = (AVERAGED if options.average else SINGLE) if self.shaped else STATIONARY
         self.stated_noise = bool((data.fitted_observations.variance > 0).any())
@@ -106,6 +116,11 @@ class _Fit:
 
         review = self.review, promising
         found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
+        if self.shaped and (slopes := self.pool.slopes):
+            many = len(slopes[1]) > MANY_SLOPES and len(search.likelihood.observations) == len(
+                self.data.fitted_observations
+            )
+            found[:count] = [checked_by_runs(search, c) if many or c.hyper.rank else c for c in found[:count]]
         if not (twin := noticed(search, found[:count], found[count:])):
             return found[:count]
         noises = NOISES & twin.hyper.values.keys()
@@ -267,5 +282,6 @@ def estimate(
         members = fit.without_enough_runs()
     else:
         members = fit.members(present, warm)
-        _warn_if_detached(members, fit.pool)
+        if len(data.runs.X) >= 5 * data.boundaries.dim:  # Fewer often look detached by chance.
+            _warn_if_detached(members, fit.pool)
     return data.with_noise("noise" in members[0].values) if "noise" in options.doubted else data, members

@@ -86,7 +86,7 @@ class Shared(NamedTuple):
         return ((common[..., 0] - self.centre) / self.spread).square() + (z - common).square().sum(-1)
 
 
-def _flat_in_root(z: Tensor) -> Tensor:
+def flat_in_root(z: Tensor) -> Tensor:
     return -z.sum(-1)
 
 
@@ -103,7 +103,7 @@ def declarations(scales: Scales) -> dict[str, Hyperparameter]:
         "gradient_noise": Hyperparameter(variance, True, (-30, 4), 3.0, start=-8),
         "sample_noise": Hyperparameter(variance, True, (-30, 2), 3.0, start=-10),
         # Of each error that is inferred: its variance, with a prior that is flat in its root. Its lengthscale.
-        "error": Hyperparameter(variance.repeat(scales.errors), True, (-16, 1), 2.0, _flat_in_root, start=-6),
+        "error": Hyperparameter(variance.repeat(scales.errors), True, (-16, 1), 2.0, flat_in_root, start=-6),
         "error_length": Hyperparameter(one.repeat(scales.errors), True, (-2, 2), 0.5, StudentT(5, 0.5)),
         # 1 for a GP that does without the boundaries whose error is inferred.
         "sceptical": Hyperparameter(one),

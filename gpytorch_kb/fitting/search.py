@@ -61,7 +61,7 @@ class Search:
             alike[
                 kernel,
                 "departure" in hyper.values,
-                hyper.rank and number + 1,
+                hyper.rank,
                 linearised,
                 self.evidence and hyper.is_plain,
             ].append(number)
