@@ -21,7 +21,7 @@ WORTHWHILE = 1e-12
 """The least gain, as a share of the values' range, for which a step is made."""
 
 
-def _size(steps: Tensor) -> Tensor:
+def _distance(steps: Tensor) -> Tensor:
     return steps.square().mean(-1).sqrt()
 
 
@@ -29,7 +29,7 @@ def _radius(X: Tensor, values: Tensor) -> float:
     """It follows from the runs in order, so a resumed search has the same."""
     radius, best = FIRST_RADIUS, 0
     for run in range(1, len(X)):
-        step = _size(X[run] - X[best]).item()
+        step = _distance(X[run] - X[best]).item()
         if values[run] < values[best]:
             radius, best = min(max(2 * step, radius / 2), 0.5), run
         elif step <= 1.001 * radius:
@@ -52,7 +52,7 @@ def _local_model(X: Tensor, values: Tensor, slopes: Tensor, variance: Tensor) ->
 def local_steps(X: Tensor, values: Tensor, slopes: Tensor, variance: Tensor, box: Tensor, count: int) -> Tensor:
     """Up to `count` points within the box, of which the later use other radii. None once the search has settled."""
     best, radius = values.argmin(), _radius(X, values)
-    distances, near = _size(X - X[best]).sort()
+    distances, near = _distance(X - X[best]).sort()
     near, unit = near[:NEAREST], max(radius, distances[:NEAREST].max().item() / 2)
     if radius < LEAST_RADIUS or not slopes[best].any():
         return X[:0]
@@ -70,12 +70,12 @@ def local_steps(X: Tensor, values: Tensor, slopes: Tensor, variance: Tensor, box
         centre = X[best].clamp(*box)
         limits = ((box - centre) / reach).clamp(-3, 3)
         step = (
-            -slopes[best, None] / _size(slopes[best])
+            -slopes[best, None] / _distance(slopes[best])
             if len(X) == 1
             else refine(partial(loss, reach), 0 * X[:1], limits, 60, 1e-7)
         )
         point = (centre + reach * within(step)).clamp(*box)
         gain = -process.at([Segment((point - X[best]) / unit)]).mean.item() if len(X) > 1 else torch.inf
-        is_new = not len(chosen) or _size(chosen - point).min() > _size(point - centre).item() / 10
+        is_new = not len(chosen) or _distance(chosen - point).min() > _distance(point - centre).item() / 10
         chosen = torch.cat([chosen, point]) if is_new and gain > WORTHWHILE * (values.max() - values.min()) else chosen
     return chosen

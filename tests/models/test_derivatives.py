@@ -152,7 +152,7 @@ def test_conditioning_with_gradients_equals_rebuilding():
 @pytest.mark.parametrize("gradients", [False, True])
 def test_fantasies_equal_rebuilding(gradients):
     model, at = KnownBoundaryGP(X, WAVE(X), EDGE, train_dY=WAVE.gradient(X), **FIXED), points(6, 2, 7).view(3, 2, 2)
-    fantasy = model.fantasize(at, SobolQMCNormalSampler(torch.Size([8])))
+    fantasy = model.fantasize(at, SobolQMCNormalSampler(torch.Size([8])), gradients=False)
     slopes = WAVE.gradient(at) if gradients else at * torch.nan
     if gradients:
         fantasy = model.condition_on_observations(at, fantasy.train_targets[..., 6:, None], dY=slopes)
