@@ -48,7 +48,7 @@ def _ax(found):
 
 
 def _sklearn(found):
-    assert found["scores"].min() > 0.97 and found["search"].best_params_["boundaries"]
+    assert found["scores"].min() > 0.97 and found["search"].best_score_ > 0.95
     assert (abs(found["mean"] - found["regressor"].model_.predict(found["X"] / 2).mean.numpy()) < 1e-12).all()
 
 
