@@ -150,7 +150,7 @@ class KnownBoundaryGP(ExactModel):
     def _predict(self, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
         """The derivatives are the last dimension, after the points and then any outputs."""
         process, block, dof = (state := self.state).derived(_for_predicting)
-        X = as_points(X, "X", state.X.shape[1], state.data.names, copy=False).to(state.X)
+        X = as_points(X, "X", (like := state.X).shape[1], state.data.names, copy=False).to(like)
         if wrts != [()]:
             state.require_slopes_at(X, wrts)
         found = predict(process, X, wrts, full_cov, block, dof)

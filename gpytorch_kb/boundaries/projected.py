@@ -105,6 +105,12 @@ class BoundarySet:
         )
         return [BoundarySet(Layout(boundaries), self.limits) for boundaries in each]
 
+    @cached_property
+    def is_the_point(self) -> Tensor:
+        """1 for the first of the `1 + J` projections, which moves nothing, and 0 for the others."""
+        with torch.inference_mode(False):
+            return self.limits.new_tensor([not projection.fixed for projection in self.layout.projections])
+
     def free_in(self, wrt: Wrt) -> Tensor:
         """Which of the `1 + J` projections leave every column of the derivative as it is."""
         return self.limits.new_tensor([p.fixed.keys().isdisjoint(wrt) for p in self.layout.projections])

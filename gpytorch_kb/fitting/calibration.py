@@ -17,7 +17,7 @@ from gpytorch_kb.processes.gaussian import FIT_NUGGET
 from gpytorch_kb.processes.posterior import Posterior
 
 MOST_MEMBERS = 4
-LEAST_WEIGHT = 0.02
+LEAST_WEIGHT = 0.06
 
 
 def optimism(unknowns: int, rows: float) -> float:

@@ -19,7 +19,7 @@ from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.kernels.families import KERNELS, STATIONARY
 from gpytorch_kb.kernels.product import Slack
-from gpytorch_kb.kernels.rows import Rows, as_pair, join
+from gpytorch_kb.kernels.rows import Rows, as_pair, join, square
 from gpytorch_kb.kernels.squeeze import Squeeze
 from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.processes.errors import ErrorSizes, discrepancies, with_errors
@@ -72,7 +72,7 @@ class StudentT(NamedTuple):
     scale: float
 
     def __call__(self, z: Tensor) -> Tensor:
-        return (self[0] + 1) * torch.log1p(z.square() / (self[0] * self.scale**2)).sum(-1)
+        return (self[0] + 1) * torch.log1p(square(z) / (self[0] * self.scale**2)).sum(-1)
 
 
 class Shared(NamedTuple):
@@ -83,7 +83,7 @@ class Shared(NamedTuple):
 
     def __call__(self, z: Tensor) -> Tensor:
         common = z.mean(-1, keepdim=True)
-        return ((common[..., 0] - self.centre) / self.spread).square() + (z - common).square().sum(-1)
+        return square((common.squeeze(-1) - self.centre) / self.spread) + square(z - common).sum(-1)
 
 
 def flat_in_root(z: Tensor) -> Tensor:
@@ -214,7 +214,8 @@ class Hyperparameters:
             at, blank = self.box.new_tensor([b.sites[0].location[0] for b in data.layout.blocks]), 0 * self.box[0]
             (lower, upper), squeeze = self.box[:, columns], self.squeeze and self.squeeze.on(columns)
             far, at = torch.where(2 * at > lower + upper, lower, upper), squeeze(at) if squeeze else at
-            bend, fade = values.get("approach", blank)[..., None, columns], values.get("fade", blank[:1])[..., None]
+            bend = values.get("approach", blank)[..., None, columns]
+            fade = values["fade"][..., None] if "fade" in values else None
             closeness = Warp(at, far - at, bend, 0 * at, squeeze=squeeze)
             departure = Departure(data.boundaries, columns, closeness, fade, values["departure"])
         return OutputMap(BoxCox(values["power"], values["anchors"]) if "power" in values else None, departure)

@@ -12,7 +12,7 @@ from gpytorch_kb.data.runs import require_few_rows
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
 from gpytorch_kb.inputs import across
-from gpytorch_kb.kernels.rows import Rows, join
+from gpytorch_kb.kernels.rows import Rows, join, square
 from gpytorch_kb.processes.gaussian import density_terms, places
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.reduction import reduction
@@ -80,7 +80,7 @@ class Likelihood:
         if vague:
             basis = math.sqrt(vague) * basis
         else:  # Long lengthscales shrink the basis towards zero. Unless it is normalised, a flat prior rewards that.
-            squared_norms = (basis.square() * self._row_weights).sum(-2, keepdim=True)
+            squared_norms = (square(basis) * self._row_weights).sum(-2, keepdim=True)
             basis = basis * squared_norms.where(squared_norms > 0, 1.0).rsqrt()
         latent, gains = hyper.latent(observations, self.rows, output) if values is None else (values, 1.0)
         noise = (hyper.noise(self.data, observations) if noise is None else noise) * gains**2 / variance[..., None]
@@ -123,4 +123,4 @@ class Likelihood:
     def profiled(self, hyper: Hyperparameters) -> Tensor:
         """The log-density, up to a constant, with the variance and any inferred noise scaled to their best."""
         squares, determinant, count, _ = self.terms(hyper)
-        return -0.5 * (count * torch.log(squares / count / self.data.scales.spread**2 + RESOLUTION**2) + determinant)
+        return -0.5 * determinant.addcmul(count, (squares / (count * self.data.scales.spread**2) + RESOLUTION**2).log())

@@ -13,9 +13,12 @@ from torch import Tensor
 
 from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Hyperparameters
 from gpytorch_kb.fitting.objective import Likelihood, boundary_evidence, log_prior
+from gpytorch_kb.kernels.rows import join
 from gpytorch_kb.optimize import minimize
 
 CHECKED_SHARE = 1 / 3
+SMALL_BATCHES = 120
+"""Up to this many rows, a larger batch costs little more than a small one."""
 
 
 def score(risk: Any, left_out: Any) -> Any:
@@ -81,11 +84,12 @@ class Search:
             hypers[0], values=values | {name: present[name] for name in present.keys() & {"anchors", "limits"}}
         )
 
-    def _loss(self, hyper: Hyperparameters) -> Tensor:
+    def _misfit(self, hyper: Hyperparameters) -> Tensor:
+        """The loss, apart from the declared priors."""
         density = self.likelihood.profiled(hyper) if self.profile else self.likelihood.log_density(hyper)
         own = 0.0 if isinstance(hyper.kernel, str) else hyper.kernel.log_prior(hyper.values)
         evidence = boundary_evidence(hyper, self.likelihood.data) if self.evidence else 0.0
-        return -(density + evidence + log_prior(hyper, self.declared) + own).reshape(-1)
+        return -sum((term for term in (evidence, own) if isinstance(term, Tensor)), density).reshape(-1)
 
     def each(self, function: Callable[[list[int]], Tensor], groups: list[list[int]], order: Sequence[int]) -> Tensor:
         """A function of batches, over them all. A GP that overflows gets infinity, and takes no other with it."""
@@ -98,14 +102,16 @@ class Search:
                 endless = self.likelihood.data.scales.box.new_full((1,), math.inf)
                 found.append(self.each(function, alone, numbers) if len(numbers) > 1 else endless)
         places = [number for numbers in groups for number in numbers]
-        return torch.cat(found)[[places.index(number) for number in order]].nan_to_num(math.inf, math.inf, math.inf)
+        joined = join(found, 0, 1) if places == list(order) else torch.cat(found)[[*map(places.index, order)]]
+        return joined.nan_to_num(math.inf, math.inf, math.inf)
 
     def losses(self, candidates: Sequence[Candidate]) -> Tensor:
+        def loss(numbers: list[int]) -> Tensor:
+            hyper = self.stacked([candidates[number].hyper for number in numbers])
+            return self._misfit(hyper) - log_prior(hyper, self.declared)
+
         everyone = range(len(candidates))
-        groups = self.batches(candidates, everyone)
-        return self.each(
-            lambda numbers: self._loss(self.stacked([candidates[k].hyper for k in numbers])), groups, everyone
-        )
+        return self.each(loss, self.batches(candidates, everyone), everyone)
 
     def best_starts(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Try shorter lengthscales, down to the runs' spacing. At one far too long, the slope points the wrong way."""
@@ -119,7 +125,8 @@ class Search:
             [c._replace(hyper=c.hyper.updated(**{n: factor * c.hyper.values[n] for n in lengths})) for c in candidates]
             for factor in factors
         ]
-        chosen = torch.stack([*map(self.losses, trials)]).argmin(0).tolist()
+        together = [[c for trial in trials for c in trial]] if count <= SMALL_BATCHES else trials
+        chosen = torch.cat([*map(self.losses, together)]).view(len(trials), -1).argmin(0).tolist()
         return [trials[best][number] for number, best in enumerate(chosen)]
 
     def rescaled(self, candidate: Candidate) -> Candidate:
@@ -150,23 +157,34 @@ class Search:
             [torch.cat([c.searched.get(n, u.unit.isnan()) for n, u in unknowns.items()]) for c in candidates]
         )
         stride, fixed = like.new_tensor(strides), dict[tuple[int, ...], Hyperparameters]()
+        unit = torch.cat([own.unit for own in unknowns.values()])
+        positive = torch.cat([own.unit.new_full(own.unit.shape, own.positive).bool() for own in unknowns.values()])
 
-        def moved(hyper: Hyperparameters, z: Tensor, numbers: list[int]) -> Hyperparameters:
+        def decoded(z: Tensor, numbers: list[int]) -> tuple[Tensor, Any]:
+            """The values and the log priors, for all the batches at once."""
             z = torch.where(mask[numbers], stride * z, start[numbers])
-            parts = zip(unknowns.items(), (z[0] if len(numbers) == 1 else z).split(sizes, -1), strict=True)
+            parts = zip(unknowns.values(), z.nan_to_num(0.0, 0.0, 0.0).split(sizes, -1), strict=True)
+            return (unit * z.exp()).where(positive, z), -0.5 * sum(u.penalty(part) for u, part in parts if u.penalty)
+
+        def moved(hyper: Hyperparameters, values: Tensor, numbers: list[int]) -> Hyperparameters:
             names = {name for number in numbers for name in candidates[number].searched}
-            return hyper.updated(**{name: own.decode(part) for (name, own), part in parts if name in names})
+            parts = zip(unknowns, values.split(sizes, -1), strict=True)
+            return hyper.updated(**{name: part for name, part in parts if name in names})
 
         def losses(z: Tensor, active: list[int]) -> Tensor:
-            def loss(numbers: list[int]) -> Tensor:
+            values, log_priors = decoded(z, active)
+
+            def misfit(numbers: list[int]) -> Tensor:
                 if tuple(numbers) not in fixed:
                     fixed[tuple(numbers)] = self.stacked([candidates[number].hyper for number in numbers])
-                return self._loss(moved(fixed[tuple(numbers)], z[[*map(active.index, numbers)]], numbers))
+                rows = [*map(active.index, numbers)]
+                return self._misfit(moved(fixed[tuple(numbers)], values[rows if len(rows) > 1 else rows[0]], numbers))
 
-            return self.each(loss, self.batches(candidates, active), active)
+            return self.each(misfit, self.batches(candidates, active), active) - log_priors
 
         def found(z: Tensor, least: list[float]) -> list[Candidate]:
-            return [c._replace(hyper=moved(c.hyper, z[[k]], [k]), loss=least[k]) for k, c in enumerate(candidates)]
+            each = enumerate(zip(candidates, decoded(z, [*range(len(z))])[0], least, strict=True))
+            return [c._replace(hyper=moved(c.hyper, values, [k]), loss=loss) for k, (c, values, loss) in each]
 
         tolerance = max(0.06, 5e-4 * len(self.likelihood.observations))
         check = review and (review[0], lambda z, least: review[1](found(z, least)))

@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 
 from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.calibration import LEAST_WEIGHT, left_out_error
+from gpytorch_kb.fitting.calibration import left_out_error
 from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters
 from gpytorch_kb.fitting.pool import on_edges
 from gpytorch_kb.fitting.search import score
@@ -34,6 +34,7 @@ REPRESENTATIVES = 5
 MOST_LONERS, LIKENESS = 32, 0.9
 """An output whose correlation with every other is below this is fitted apart, if there are few such."""
 MOST_COMPARED = 2000
+LEAST_WEIGHT = 0.002
 NEAR = 0.15
 """About this share of the outputs count as near to any one."""
 
@@ -158,7 +159,7 @@ def weights_of(members: Sequence[Borrowed], values: Tensor) -> Tensor:
     reserve = scores.new_tensor([1.0 if member.hyper.weight else 1e-12 for member in members])
     # A GP that is hopeless for an output may be wild there, whatever it does for the neighbours.
     weights = normalize(reserve * suits * (-2 * smoothed).exp() / (1 + (ratios / 10) ** 4), 1, -1, 1e-300)
-    return normalize((weights - LEAST_WEIGHT / 10).relu(), 1, -1)
+    return normalize((weights - LEAST_WEIGHT).relu(), 1, -1)
 
 
 def averaged(members: Sequence[Borrowed], weights: Tensor, data: TrainingData) -> Process:

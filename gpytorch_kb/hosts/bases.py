@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from operator import mul
 from typing import Any
@@ -103,7 +104,7 @@ def _with_limits(warp: Warp | None, infinite: Sequence[Any], like: Tensor, units
     blank = torch.zeros_like(like)
     warp = warp or (Warp(blank, blank + 1, blank, blank) if units is None else Warp(*units[:2], blank, blank))
     limits = limits_of(infinite, blank[0].bool())
-    return warp._replace(squeeze=Squeeze(warp.lower, warp.lower + warp.width, limits, blank, blank))
+    return replace(warp, squeeze=Squeeze(warp.lower, warp.lower + warp.width, limits, blank, blank))
 
 
 def read_kernel(

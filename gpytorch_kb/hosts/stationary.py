@@ -5,6 +5,7 @@ from typing import Any
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from gpytorch_kb.kernels.rows import Side
 from gpytorch_kb.kernels.stationary import Matern
 
 
@@ -40,4 +41,4 @@ class ProductMaternKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         refuse_last_dim_is_batch(params)
         factor = Matern(range(x1.shape[-1]), self.lengthscale, self.nu)
-        return factor.pair(x1, x2, factor.columns, diag)((), ())
+        return factor.pair(Side(x1), Side(x2), factor.columns, diag)((), ())

@@ -6,15 +6,14 @@ does so without subtracting nearly equal numbers, so the variance stays accurate
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
-from operator import mul
+from functools import reduce
+from operator import add, mul
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.kernels.rows import Pair, as_pair, inner, restrict, take, total
+from gpytorch_kb.kernels.rows import Pair, Side, as_pair, inner, once_per_side, restrict, take, total
 from gpytorch_kb.kernels.slopes import Curvature
 
 
@@ -42,8 +41,22 @@ class Factor(ABC):
         raise NotImplementedError(f"Sample paths need stationary factors, such as RBF or Matern, not {self.name}.")
 
     @abstractmethod
-    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+    def pair(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
         """The product over `columns`, which include the pinned ones."""
+
+    def coordinates(self, offset: Tensor, columns: tuple[int, ...]) -> Tensor:
+        """Those in which some full-width offsets have a lengthscale of 1."""
+        raise NotImplementedError
+
+    @once_per_side
+    def _centred(self, x: Side, columns: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        origin = x.points.detach()[..., :1, :] if x.points.shape[-2] else x.points.new_zeros(())
+        return origin, self.coordinates(x.points - origin, columns)
+
+    def sides(self, x1: Side, x2: Side, columns: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """The coordinates of both, from one of the second's points, so that a distant origin costs no digits."""
+        origin, second = self._centred(x2, columns)
+        return second if x1 is x2 else self.coordinates(x1.points - origin, columns), second
 
     def require_smooth(self, wrt: Wrt) -> None:
         for column in restrict(wrt, self.columns):
@@ -73,7 +86,7 @@ class Stationary(Factor):
     def ratio(self, order: int, offset: Tensor) -> Tensor:
         """The `order`-th derivative of k at `offset`, over k there."""
 
-    def _between(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
+    def between(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
         """The sum over columns of log k(u1 - u2)."""
         if diag:
             return total(self.log_correlation(u1 - u2))
@@ -84,64 +97,67 @@ class Stationary(Factor):
 
     def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
         """The product of k(u1 - u2), for points in lengthscales."""
-        return self._between(u1, u2, diag).exp()
+        return self.between(u1, u2, diag).exp_()
 
-    def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
-        """k(a1) k(a2) / k(a1 - a2) - 1, for offsets from a site."""
-        if diag and a1 is a2:
-            return (2 * total(self.log_correlation(a1))).expm1_()
-        ends = as_pair(total(self.log_correlation(a1)), total(self.log_correlation(a2)), diag)
-        return (ends[0] + ends[1] - self._between(a1, a2, diag)).expm1_()
+    def leak(self, x1: Side, x2: Side, pin: Pin, diag: bool, between: Tensor | None) -> Tensor:
+        """k(a1) k(a2) / k(a1 - a2) - 1, for the offsets from a site. The caller may have log k(a1 - a2) already."""
+        if diag and x1 is x2:
+            return (2.0 * self.log_from(x1, pin)).expm1_()
+        ends = add(*as_pair(self.log_from(x1, pin), self.log_from(x2, pin), diag))
+        if between is None:
+            between = self.on(pin.columns).between(self.offsets(x1, pin), self.offsets(x2, pin), diag)
+        return (ends - between).expm1_()
 
-    def offsets(self, x: Tensor, site: Tensor, columns: Sequence[int]) -> Tensor:
-        return (take(x, columns) - take(site, columns)) / take(self.lengthscale, columns)
+    @once_per_side
+    def offsets(self, x: Side, pin: Pin) -> Tensor:
+        """From the site, in lengthscales."""
+        columns = pin.columns
+        return (take(x.points, columns) - take(pin.site, columns)) / take(self.lengthscale, columns)
 
-    def slopes(self, offsets: Tensor, columns: Sequence[int], wrt: Wrt) -> Tensor:
-        """The `... x n` derivative `wrt` of k at `offsets`, over k there."""
+    @once_per_side
+    def log_from(self, x: Side, pin: Pin) -> Tensor:
+        """The `... x n` log correlations with the site."""
+        return total(self.on(pin.columns).log_correlation(self.offsets(x, pin)))
+
+    def coordinates(self, offset: Tensor, columns: tuple[int, ...]) -> Tensor:
+        return take(offset / self.lengthscale, columns)
+
+    @once_per_side
+    def slopes(self, x: Side, pin: Pin, wrt: Wrt) -> Tensor:
+        """The `... x n` derivative `wrt` of the correlation with the site, over that correlation."""
+        offsets = self.offsets(x, pin)
         ratios = [
             self.on((column,)).ratio(order, offsets[..., k, None])[..., 0] / self.lengthscale[..., column] ** order
-            for k, column in enumerate(columns)
+            for k, column in enumerate(pin.columns)
             if (order := wrt.count(column))
         ]
         return reduce(mul, ratios) if ratios else offsets.new_ones(offsets.shape[:-1])
 
-    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+    def pair(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
         return _StationaryPair(self, x1, x2, columns, diag, pins)
-
-
-@cache
-def _mask(columns: tuple[int, ...], dim: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor([column in columns for column in range(dim)], device=device)
 
 
 class _StationaryPair:
     """Every derivative is the values' correlation times ratios, so one exponential serves them all."""
 
     def __init__(
-        self, factor: Stationary, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin]
+        self, factor: Stationary, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin]
     ) -> None:
-        self.factor, self.x1, self.x2, self.columns, self.diag = factor, x1, x2, columns, diag
-        origin = pins[0].site if pins else x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
-        if pins and (len(pins) > 1 or (len(columns) > len(pins[0].columns) and x2.shape[-2])):
-            origin = x2.detach()[..., :1, :] if x2.shape[-2] else origin
-            for pin in pins:
-                origin = torch.where(_mask(pin.columns, x1.shape[-1], x1.device), pin.site, origin)
-        u1, same = (x1 - origin) / factor.lengthscale, x2 is x1
-        u2 = u1 if same else (x2 - origin) / factor.lengthscale
-        if diag and same:
-            self.unpinned = u1.new_ones(u1.shape[:-1])
+        self.factor, self.x1, self.x2, self.columns, self.diag = factor, x1.points, x2.points, columns, diag
+        between = None
+        self.unpinned: Any = None
+        """None stands for ones."""
+        if diag and x1 is x2:
+            self.unpinned = None if pins else x1.points.new_ones(x1.points.shape[:-1])
+        elif pins and pins[0].columns == columns:
+            between = factor.on(columns).between(factor.offsets(x1, pins[0]), factor.offsets(x2, pins[0]), diag)
+            self.unpinned = between.exp()
         else:
-            first = take(u1, columns)
-            second = first if same else take(u2, columns)
-            self.unpinned = factor.on(columns).correlation(first, second, diag)
+            self.unpinned = factor.on(columns).correlation(*factor.sides(x1, x2, columns), diag)
         self.pins, self.pinned_columns = [], tuple[int, ...]()
-        for own, _ in pins:
-            reused = own == columns and not (diag and same)
-            a1 = first if reused else take(u1, own)
-            a2 = a1 if same else second if reused else take(u2, own)
-            self.pins.append((own, a1, a2, factor.on(own).leak(a1, a2, diag)))
-            self.pinned_columns += own
+        for pin in pins:
+            self.pins.append((pin, x1, x2, factor.leak(x1, x2, pin, diag, between)))
+            self.pinned_columns += pin.columns
         self._column_ratios: dict[tuple[int, int, int], Tensor] = {}
         self._ratios_across: dict[tuple, Tensor] = {}
         self._products: dict[tuple[Wrt, Wrt], Tensor] = {}
@@ -158,18 +174,16 @@ class _StationaryPair:
         return self._column_ratios[key]
 
     def _pinned(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
-        product, sign = self.unpinned, 1
-        for columns, a1, a2, leak in self.pins:
-            own1, own2 = restrict(wrt1, columns), restrict(wrt2, columns)
+        product = self.unpinned
+        for pin, x1, x2, leak in self.pins:
+            own1, own2, term = restrict(wrt1, pin.columns), restrict(wrt2, pin.columns), leak
             if own1 or own2:
-                slopes = self.factor.slopes(a1, columns, own1), self.factor.slopes(a2, columns, own2)
-                ends = mul(*as_pair(*slopes, self.diag))
-                between = reduce(mul, [self._ratio(column, own1, own2) for column in {*own1, *own2}])
-                product = product * (between - ends - ends * leak)
-            else:
-                spare = product is not self.unpinned and not (product.requires_grad or leak.requires_grad)
-                product, sign = product.mul_(leak) if spare else product * leak, -sign
-        return product if sign > 0 else product.neg_()
+                ends = mul(*as_pair(self.factor.slopes(x1, pin, own1), self.factor.slopes(x2, pin, own2), self.diag))
+                term = ends + ends * leak - reduce(mul, [self._ratio(column, own1, own2) for column in {*own1, *own2}])
+            product = term if product is None else product * term
+        if len(self.pins) % 2 == 0:
+            return product
+        return -product if self.diag else product.neg_()
 
     def __call__(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
         key = restrict(wrt1, self.pinned_columns), restrict(wrt2, self.pinned_columns)
@@ -217,11 +231,11 @@ class Opaque(Factor):
     def __init__(self, column: int, name: str, function: Callable[[Tensor, Tensor, bool], Tensor]) -> None:
         self.columns, self.name, self.function = (column,), name, function
 
-    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
-        x1, x2 = take(x1, columns), take(x2, columns)
-        covariance = self.function(x1, x2, diag)
+    def pair(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+        first, second = take(x1.points, columns), take(x2.points, columns)
+        covariance = self.function(first, second, diag)
         for pin in pins:
             site = take(pin.site, columns)
-            weights = self.function(x1, site, False) / self.function(site, site, False)
-            covariance = covariance - inner(weights, self.function(x2, site, False), diag)
+            weights = self.function(first, site, False) / self.function(site, site, False)
+            covariance = covariance - inner(weights, self.function(second, site, False), diag)
         return lambda wrt1, wrt2: covariance

@@ -7,6 +7,7 @@ update on that grid is all that is needed. docs/mathematics.md has the formula.
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,20 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries.layout import Group
 from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.kernels.rows import Pair, inner, pad_one, restrict, row_kronecker
+from gpytorch_kb.kernels.rows import Pair, Side, inner, once_per_side, pad_one, restrict, row_kronecker
 from gpytorch_kb.kernels.sites import Sites
+
+
+def _sum_of_products(terms: list[tuple[Any, Any]]) -> Any:
+    """In few passes. A factor that is not a tensor is 1, and None stands for zero."""
+    found = None
+    for left, right in terms:
+        if isinstance(left, float) or isinstance(right, float):
+            term = right if isinstance(left, float) else left
+            found = term if found is None else found + term
+        else:
+            found = left * right if found is None else torch.addcmul(found, left, right)
+    return found
 
 
 class GroupAlgebra:
@@ -53,24 +66,27 @@ class GroupAlgebra:
             known = torch.cat([rest, sites - weights[..., None, :, None] * rest], -2).flatten(-3)
         return known[..., self.group.known]
 
-    def residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+    @once_per_side
+    def _features(self, x: Side, wrt: Wrt, blocks: tuple[int, ...], known_bytes: bytes) -> Tensor:
+        """Their inner product is what the known points of a grid leave of its span."""
+        known, members = np.frombuffer(known_bytes, bool).copy(), [self.sites[b] for b in blocks]
+        weights = row_kronecker([sites.weights(x, restrict(wrt, sites.columns)) for sites in members])
+        return (weights[..., ~known] if known.any() else weights) @ self._update(blocks, known)[0]
+
+    def residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
         """The covariance that the group leaves: a sum of what each choice leaves, with no subtraction."""
         residuals = [sites.residual(x1, x2, diag) for sites in self.sites]
         if len(residuals) == 1:
             return residuals[0]
         takes = self.group.takes
-        weights = cache(lambda x, b, wrt: self.sites[b].weights(x, wrt))
 
         @cache
         def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
             own = [(restrict(wrt1, sites.columns), restrict(wrt2, sites.columns)) for sites in self.sites]
 
             def unexplained(blocks: tuple[int, ...], known: np.ndarray) -> Tensor:
-                root = self._update(blocks, known)[0]
-                left, right = (
-                    row_kronecker([weights(x, b, own[b][side]) for b in blocks]) for side, x in enumerate((x1, x2))
-                )
-                return inner(left[..., ~known] @ root, right[..., ~known] @ root, diag)
+                key = blocks, known.tobytes()
+                return inner(self._features(x1, wrt1, *key), self._features(x2, wrt2, *key), diag)
 
             @cache
             def span(b: int) -> Tensor:
@@ -85,13 +101,12 @@ class GroupAlgebra:
                         known[tuple(takes[number].get(g, slice(None)) for g in grid)] = True
                     return None if known.all() else unexplained(grid, known.ravel()) if grid else 1.0
                 others = tuple(number for number in alive if b not in takes[number])
-                terms = [(residuals[b](*own[b]), leaves(b + 1, others, grid))]
+                terms: list[Any] = [(residuals[b](*own[b]), leaves(b + 1, others, grid))]
                 if others == alive or len(self.sites[b].orders) == 1:  # The span factors out of the grid.
                     terms.append((span(b), leaves(b + 1, alive, grid)))
                 else:
-                    terms.append((x1.new_ones(()), leaves(b + 1, alive, (*grid, b))))
-                products = [factor * rest for factor, rest in terms if rest is not None]
-                return sum(products[1:], products[0]) if products else None
+                    terms.append((1.0, leaves(b + 1, alive, (*grid, b))))
+                return _sum_of_products([(factor, rest) for factor, rest in terms if rest is not None])
 
             result = torch.as_tensor(leaves(0, tuple(range(len(takes))), ()))
             # It refers to itself, which would keep every matrix alive until a garbage collection.

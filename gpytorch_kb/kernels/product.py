@@ -12,9 +12,9 @@ from torch import Tensor
 from gpytorch_kb.boundaries.layout import Block
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.inputs import across
-from gpytorch_kb.kernels.factors import Factor, Pin, Stationary
+from gpytorch_kb.kernels.factors import Factor, Stationary
 from gpytorch_kb.kernels.groups import GroupAlgebra
-from gpytorch_kb.kernels.rows import Pair, Rows, Segment, join, pad_one, restrict, row_kronecker, take
+from gpytorch_kb.kernels.rows import Pair, Rows, Segment, Side, join, pad_one, restrict, row_kronecker, take, total
 from gpytorch_kb.kernels.series import gaussian_sites
 from gpytorch_kb.kernels.sites import AnchoredSites, OneSite, Sites, SlackSites, with_lengthscale
 from gpytorch_kb.kernels.slopes import Curvature, SlopeTiles
@@ -72,7 +72,7 @@ class ProductCovariance:
         self._separate = [group for group in self.groups if group.sites[0] not in lone]
         taken = {column for group in self._separate for column in group.columns}
         self._folded = [
-            (factor, columns, [Pin(site.columns, site.locations) for site in lone if site.factor is factor])
+            (factor, columns, [site.pin for site in lone if site.factor is factor])
             for factor in factors
             if (columns := tuple(column for column in factor.columns if column not in taken))
         ]
@@ -106,13 +106,14 @@ class ProductCovariance:
     def locate(self, rows: Rows) -> Rows:
         """The rows with their warped points, which every later step shares."""
         located: list[Segment] = []
-        warped: dict[int, Warped] = {}
-        for points, wrt, known, _, along in rows:
+        found: dict[int, tuple[Warped | None, Side]] = {}
+        for points, wrt, known, *_, along in rows:
             for factor in self.factors if wrt else ():
                 factor.require_smooth(wrt)
-            if self.warp and id(points) not in warped:
-                warped[id(points)] = Warped(self.warp, points)
-            located.append(Segment(points, wrt, known, warped.get(id(points)), along))
+            if id(points) not in found:
+                warped = self.warp and Warped(self.warp, points)
+                found[id(points)] = warped, Side(warped.points if warped else points)
+            located.append(Segment(points, wrt, known, *found[id(points)], along))
         return located
 
     def factor_across(self, columns: tuple[int, ...]) -> Any:
@@ -120,7 +121,7 @@ class ProductCovariance:
         factor = self._factor_of.get(columns[0])
         return factor if factor and factor.max_order and set(factor.columns).issuperset(columns) else None
 
-    def _parts(self, x1: Tensor, x2: Tensor, diag: bool) -> list[tuple[tuple[int, ...], Any]]:
+    def _parts(self, x1: Side, x2: Side, diag: bool) -> list[tuple[tuple[int, ...], Any]]:
         parts: list[tuple[tuple[int, ...], Any]] = []
         for factor, columns, pins in self._folded:
             parts.append((columns, factor.pair(x1, x2, columns, diag, pins)))
@@ -137,7 +138,7 @@ class ProductCovariance:
 
     def curvature(self, segment: Segment, scale: Tensor | None) -> Curvature:
         """Among the slopes of one located segment."""
-        parts = self._parts(points := (segment.warped or segment).points, points, False)
+        parts = self._parts(segment.side, segment.side, False)
         return self.slope_tiles(parts, segment, scale, False).curvature(segment, segment)
 
     def _pair(self, parts: Sequence[tuple[tuple[int, ...], Pair]]) -> Pair:
@@ -156,15 +157,15 @@ class ProductCovariance:
 
     def tiles(self, pairs: Sequence[tuple[Segment, Segment]], scale: Tensor | None, diag: bool = False) -> list[Tensor]:
         """The `... x n x m` covariance of each pair of segments, or with `diag` its `... x n` row-by-row values."""
-        shared: dict[tuple[int, int], tuple[Any, Pair]] = {}
+        shared: dict[tuple[Side, Side], tuple[Any, Pair]] = {}
         tiles = []
         for first, second in pairs:
             if flipped := bool(first.wrt and across(first.wrt) and not across(second.wrt)):
                 first, second = second, first
-            x1, x2 = (first.warped or first).points, (second.warped or second).points
-            if (id(x1), id(x2)) not in shared:
-                shared[id(x1), id(x2)] = (parts := self._parts(x1, x2, diag)), self._pair(parts)
-            parts, pair = shared[id(x1), id(x2)]
+            x1, x2 = first.side, second.side
+            if (x1, x2) not in shared:
+                shared[x1, x2] = (parts := self._parts(x1, x2, diag)), self._pair(parts)
+            parts, pair = shared[x1, x2]
             if second.wrt and across(second.wrt):
                 sloped = self.slope_tiles(parts, second, scale, diag)
                 tile = sloped.with_slopes(first, second) if across(first.wrt) else sloped.with_one(first, second)
@@ -192,10 +193,10 @@ class ProductCovariance:
             for sites in group.sites:
                 wrt = restrict(segment.wrt, sites.columns)
                 if warped is None:
-                    by_block.append(sites.weights(segment.points, wrt))
+                    by_block.append(sites.weights(segment.side, wrt))
                 else:
                     terms = warped.terms(wrt, sites.columns)
-                    by_block.append(reduce(add, [k[..., None] * sites.weights(warped.points, w) for w, k in terms]))
+                    by_block.append(reduce(add, [k[..., None] * sites.weights(segment.side, w) for w, k in terms]))
             weights = group.weights(by_block)
             by_group.append(weights if warped is None else weights / self._site_amplitudes[number])
         return by_group
@@ -238,7 +239,7 @@ def remainder_of_one(by_group: list[Tensor], groups: list[GroupAlgebra], segment
         own = elsewhere.intersection(algebra.columns)
         # A constant survives only the projections that take no derivative of it.
         survives = [not p.wrt and own <= p.fixed.keys() for p in algebra.group.projections]
-        left = float(not own) - (weights if all(survives) else weights[..., survives]).sum(-1)
+        left = float(not own) - total(weights if all(survives) else weights[..., survives])
         product = left if product is None else product * left
         elsewhere -= own
     return 0 * product if elsewhere else product

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.factors import Factor, Pin
-from gpytorch_kb.kernels.rows import Pair, as_pair, restrict, take
+from gpytorch_kb.kernels.rows import Pair, Side, as_pair, restrict, square, take
 from gpytorch_kb.kernels.slopes import Curvature
 from gpytorch_kb.kernels.stationary import exponent
 
@@ -53,31 +53,25 @@ class Radial(Factor):
         along = 0 if self.ridge is None else normal[:, len(self.columns) : -1] @ self.ridge
         return self.mixing(normal[:, -1:]) * (own / take(self.lengthscale, self.columns) + along)
 
-    def pair(self, x1: Tensor, x2: Tensor, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
+    def coordinates(self, offset: Tensor, columns: tuple[int, ...]) -> Tensor:
+        offset = take(offset, columns)
+        scaled = offset / self.lengths
+        return scaled if self.ridge is None else torch.cat([scaled, offset @ self.ridge.mT], -1)
+
+    def pair(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
         return _RadialPair(self, x1, x2, diag)
 
 
 class _RadialPair:
-    def __init__(self, factor: Radial, x1: Tensor, x2: Tensor, diag: bool) -> None:
+    def __init__(self, factor: Radial, x1: Side, x2: Side, diag: bool) -> None:
         self.factor, self.diag, self.still = factor, diag, diag and x1 is x2
         self.x1, self.x2 = x1, x2
-        self.e = x1.new_zeros(x1.shape[:-1]) if self.still else exponent(*self._sides, diag)
+        self.e = x1.points.new_zeros(x1.points.shape[:-1]) if self.still else exponent(*self._sides, diag)
         self._found: dict[Any, Tensor] = {}
 
     @cached_property
     def _sides(self) -> tuple[Tensor, Tensor]:
-        x1, x2 = self.x1, self.x2
-        origin = x2.detach()[..., :1, :] if x2.shape[-2] else x2.new_zeros(())
-        return (first := self._coordinates(x1 - origin)), first if x2 is x1 else self._coordinates(x2 - origin)
-
-    def _coordinates(self, offset: Tensor) -> Tensor:
-        factor = self.factor
-        offset = take(offset, factor.columns)
-        return (
-            offset / factor.lengths
-            if factor.ridge is None
-            else torch.cat([offset / factor.lengths, offset @ factor.ridge.mT], -1)
-        )
+        return self.factor.sides(self.x1, self.x2, self.factor.columns)
 
     def _ends(self, columns: tuple[int, ...]) -> list[Tensor]:
         """At each side, the `... x n x c` terms whose difference is minus the slope of e at the first points."""
@@ -137,11 +131,7 @@ class _RadialPair:
         if (wrt, order) in self._found:
             return self._found[wrt, order]
         if not wrt:
-            found = (
-                _Profile.apply(self.e, self.factor, order)
-                if self.e.requires_grad
-                else self.factor.profile(order, self.e)
-            )
+            found = self.factor.profile(order, self.e)
         else:
             found = self._slope(wrt[-1]) * self._derivative(wrt[:-1], order + 1)
             for k, column in enumerate(wrt[:-1]):
@@ -152,23 +142,9 @@ class _RadialPair:
 
     def __call__(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
         if self.still and not (wrt1 or wrt2):
-            return self.e + 1
+            return torch.ones_like(self.e)
         found = self._derivative(tuple(sorted(wrt1 + wrt2)), 0)
         return -found if len(wrt1) % 2 else found
-
-
-class _Profile(torch.autograd.Function):
-    """Autograd through a square root would be wrong at zero distance."""
-
-    @staticmethod
-    def forward(ctx: Any, e: Tensor, factor: Radial, order: int) -> Tensor:
-        ctx.save_for_backward(e)
-        ctx.next = factor, order + 1
-        return factor.profile(order, e)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return upstream * _Profile.apply(*ctx.saved_tensors, *ctx.next), None, None
 
 
 class RadialMultiquadric(Radial):
@@ -177,9 +153,9 @@ class RadialMultiquadric(Radial):
     name, max_order = "inverse multiquadric", math.inf
 
     def profile(self, order: int, e: Tensor) -> Tensor:
-        value = torch.rsub(e, 1, alpha=2).rsqrt_()
-        for factor in [value.square()] * order if order else ():
-            value.mul_(factor)
+        value = torch.rsub(e, 1.0, alpha=2.0).rsqrt_()
+        for factor in [square(value)] * order if order else ():
+            value = value * factor
         return value.mul_(math.prod(range(1, 2 * order, 2))) if order > 1 else value
 
     def mixing(self, normal: Tensor) -> Tensor:
@@ -197,17 +173,31 @@ def _matern_terms(order: int) -> dict[int, Fraction]:
     return {power: coefficient for power, coefficient in terms.items() if coefficient}
 
 
+class _MaternProfile(torch.autograd.Function):
+    """Autograd through a square root would be wrong at zero distance."""
+
+    @staticmethod
+    def forward(ctx: Any, e: Tensor, order: int) -> Tensor:
+        ctx.save_for_backward(e)
+        ctx.order = order
+        r, terms = (-10.0 * e).clamp_min_(1e-16).sqrt_(), _matern_terms(order)
+        value = torch.full_like(r, float(terms[max(terms)]))
+        for power in range(max(terms) - 1, min(terms) - 1, -1):
+            value.mul_(r).add_(float(terms.get(power, 0)))
+        return (value.mul_(r.pow(min(terms))) if min(terms) else value).mul_(r.neg_().exp_())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return upstream * _MaternProfile.apply(*ctx.saved_tensors, ctx.order + 1), None
+
+
 class RadialMatern(Radial):
     """(1 + r + r^2 / 3) exp(-r), with r the distance times sqrt(5)."""
 
     name, max_order = "radial Matern 5/2", 2
 
     def profile(self, order: int, e: Tensor) -> Tensor:
-        r, terms = (-10 * e).clamp_min_(1e-16).sqrt_(), _matern_terms(order)
-        value = torch.full_like(r, float(terms[max(terms)]))
-        for power in range(max(terms) - 1, min(terms) - 1, -1):
-            value.mul_(r).add_(float(terms.get(power, 0)))
-        return (value.mul_(r.pow(min(terms))) if min(terms) else value).mul_(r.neg_().exp_())
+        return _MaternProfile.apply(e, order)
 
     def mixing(self, normal: Tensor) -> Tensor:
         chance = torch.special.log_ndtr(normal).exp().clamp(1e-300, 1 - 1e-15).cpu().numpy()

@@ -1,14 +1,35 @@
 """Rows of a covariance matrix. Each is a derivative of the simulator at a point."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt, across
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Side:
+    """The `... x n x d` points on one side of a covariance. It keeps what depends on them alone."""
+
+    def __init__(self, points: Tensor) -> None:
+        self.points, self.found = points, dict[Any, Any]()
+
+
+def once_per_side(method: Method) -> Method:
+    """So the mean, the variance and the covariance share their work, and a posterior never repeats that on its runs."""
+
+    @wraps(method)
+    def remembered(self: Any, side: Side, *args: Any) -> Any:
+        if (key := (method.__name__, self, torch.is_grad_enabled(), *args)) not in side.found:
+            side.found[key] = method(self, side, *args)
+        return side.found[key]
+
+    return cast(Method, remembered)
 
 
 class Segment(NamedTuple):
@@ -23,6 +44,8 @@ class Segment(NamedTuple):
     """The jet of the boundaries' values at the points' projections, for a caller that shares or keeps them."""
     warped: Any = None
     """The points after a kernel's warp, once that kernel has located them."""
+    side: Any = None
+    """The points that the kernel's factors see, likewise."""
     along: Any = None
     """For slopes across `c` columns: `... x c x r` directions, whose `r` slopes a kernel is to take instead."""
 
@@ -73,6 +96,11 @@ def take(points: Tensor, columns: Sequence[int]) -> Tensor:
     if columns[-1] - columns[0] + 1 == len(columns):
         return points.narrow(-1, columns[0], len(columns))
     return points[..., list(columns)]
+
+
+def square(values: Tensor) -> Tensor:
+    """The backward pass of `Tensor.square` takes several times as long."""
+    return values * values
 
 
 def total(values: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ sqrt(n!). The functions that vanish at the sites are exp(-u^2 / 2) times multipl
 with those roots. An orthonormal basis of them gives the residual covariance with no subtraction.
 """
 
-from functools import cache, cached_property
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from torch.nn.functional import pad
 
 from gpytorch_kb.boundaries.layout import Block
 from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.kernels.rows import Pair, as_pair, inner, take
+from gpytorch_kb.kernels.factors import Pin
+from gpytorch_kb.kernels.rows import Pair, Side, as_pair, inner, once_per_side, take
 from gpytorch_kb.kernels.sites import AnchoredSites, Sites, with_lengthscale
 from gpytorch_kb.kernels.stationary import Gaussian
 
@@ -26,28 +27,31 @@ class SeriesSites(Sites):
 
     def __init__(self, factor: Gaussian, block: Block, locations: Tensor) -> None:
         super().__init__(factor, block, locations)
-        self.centre = (locations.amin(-2, keepdim=True) + locations.amax(-2, keepdim=True)).detach() / 2
+        self.centre = Pin(self.columns, torch.add(*locations.detach().aminmax(dim=-2, keepdim=True)) / 2)
         self.length = take(factor.lengthscale, self.columns)
         self.degrees = torch.arange(TERMS + len(self.orders)).to(locations)
         self.norms = torch.exp(-0.5 * torch.lgamma(self.degrees + 1))
 
-    def _position(self, x: Tensor) -> Tensor:
-        return self.factor.offsets(x, self.centre, self.columns).clamp(-40, 40)
+    @once_per_side
+    def _position(self, x: Side) -> Tensor:
+        return self.factor.offsets(x, self.centre).clamp(-40, 40)
 
-    def _powers(self, x: Tensor, count: int) -> Tensor:
+    @once_per_side
+    def _powers(self, x: Side, count: int) -> Tensor:
         u = self._position(x)
         return torch.cat([torch.exp(-0.5 * u.square()), u.expand(*u.shape[:-1], count - 1)], -1).cumprod(-1)
 
-    def _features(self, x: Tensor, wrt: Wrt) -> Tensor:
+    @once_per_side
+    def _features(self, x: Side, wrt: Wrt) -> Tensor:
         powers = self._powers(x, len(self.degrees) + len(wrt))
         for _ in wrt:
-            lower = pad(powers[..., :-2], (1, 0)) * torch.arange(powers.shape[-1] - 1).to(x)
+            lower = pad(powers[..., :-2], (1, 0)) * torch.arange(powers.shape[-1] - 1).to(powers)
             powers = (lower - powers[..., 1:]) / self.length
         return powers * self.norms
 
     @cached_property
     def _span(self) -> tuple[Tensor, Tensor]:
-        by_order = {order: self._features(self.locations, order) for order in set(self.orders)}
+        by_order = {order: self._features(Side(self.locations), order) for order in set(self.orders)}
         return torch.linalg.qr(torch.stack([by_order[order][..., s, :] for s, order in enumerate(self.orders)], -1))
 
     @property
@@ -59,7 +63,7 @@ class SeriesSites(Sites):
         """The orthonormal basis, as combinations of the multiples u^j and as combinations of the phi_n."""
         scaled = torch.diag(self.norms[len(self.orders) :])
         multiples = scaled
-        for root in self._position(self.locations).unbind(-2):
+        for root in self._position(Side(self.locations)).unbind(-2):
             multiples = pad(multiples, (0, 0, 1, 0)) - root[..., None] * pad(multiples, (0, 0, 0, 1))
         basis, triangle = torch.linalg.qr(multiples / self.norms[:, None])
         return torch.linalg.solve_triangular(triangle, scaled, upper=True, left=False), basis
@@ -69,24 +73,23 @@ class SeriesSites(Sites):
         basis, triangle = self._span
         return torch.linalg.solve_triangular(triangle.mT, basis, upper=False, left=False)
 
-    def _vanishing(self, x: Tensor, wrt: Wrt) -> Tensor:
+    @once_per_side
+    def _vanishing(self, x: Side, wrt: Wrt) -> Tensor:
         of_multiples, of_features = self._complement
         if wrt:
             return self._features(x, wrt) @ of_features
-        gaps = (take(x, self.columns) - take(self.locations, self.columns).mT) / self.length
-        return gaps.prod(-1, keepdim=True) * (self._powers(x, TERMS) @ of_multiples)
+        gaps = (take(x.points, self.columns) - take(self.locations, self.columns).mT) / self.length
+        return gaps.prod(-1, keepdim=True) * (self._powers(x, len(self.degrees))[..., :TERMS] @ of_multiples)
 
-    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+    def _weights(self, x: Side, wrt: Wrt) -> Tensor:
         return self._features(x, wrt) @ self._interpolator
 
-    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
-        left = cache(lambda wrt: self._vanishing(x1, wrt))
-        right = left if x2 is x1 else cache(lambda wrt: self._vanishing(x2, wrt))
+    def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
         far1, far2 = as_pair(self._position(x1)[..., 0].abs() > 1, self._position(x2)[..., 0].abs() > 1, diag)
         whole = self.factor.pair(x1, x2, self.columns, diag) if far1.any() and far2.any() else None
 
         def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
-            series = inner(left(wrt1), right(wrt2), diag)
+            series = inner(self._vanishing(x1, wrt1), self._vanishing(x2, wrt2), diag)
             if whole is None:
                 return series
             tail = whole(wrt1, wrt2) - inner(self._features(x1, wrt1), self._features(x2, wrt2), diag)
@@ -109,10 +112,10 @@ class MixedSites(Sites):
     def root(self) -> Tensor:
         return torch.where(self.close, self.series.root, self.anchored.root)
 
-    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+    def _weights(self, x: Side, wrt: Wrt) -> Tensor:
         return torch.where(self.close, self.series.weights(x, wrt), self.anchored.weights(x, wrt))
 
-    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+    def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
         series, anchored = self.series.residual(x1, x2, diag), self.anchored.residual(x1, x2, diag)
         close = self.close[..., 0] if diag else self.close
         return lambda wrt1, wrt2: torch.where(close, series(wrt1, wrt2), anchored(wrt1, wrt2))

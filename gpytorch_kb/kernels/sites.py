@@ -10,7 +10,7 @@ from torch import Tensor
 from gpytorch_kb.boundaries.layout import Block
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.factors import Factor, Pin, Stationary
-from gpytorch_kb.kernels.rows import Pair, as_pair, inner, take, total
+from gpytorch_kb.kernels.rows import Pair, Side, as_pair, inner, once_per_side, take, total
 
 
 class Sites(ABC):
@@ -19,6 +19,7 @@ class Sites(ABC):
     def __init__(self, factor: Factor, block: Block, locations: Tensor) -> None:
         self.factor, self.block, self.columns, self.locations = factor, block, block.columns, locations
         self.orders = [site.wrt for site in block.sites]
+        self.side = Side(locations)
 
     @property
     @abstractmethod
@@ -26,30 +27,36 @@ class Sites(ABC):
         """A lower triangular square root of the sites' `... x p x p` covariance."""
 
     @abstractmethod
-    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor: ...
+    def _weights(self, x: Side, wrt: Wrt) -> Tensor: ...
 
     @abstractmethod
-    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair: ...
+    def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair: ...
 
-    def _hits(self, x: Tensor, wrt: Wrt) -> Tensor:
-        """Which site, if any, each row is: `... x n x p`."""
-        there = take(x, self.columns)[..., :, None, :] == take(self.locations, self.columns)[..., None, :, :]
-        return there.all(-1) & x.new_tensor([order == wrt for order in self.orders], dtype=torch.bool)
+    @once_per_side
+    def _hits(self, x: Side, wrt: Wrt) -> Tensor | None:
+        """Which site each row is, as `... x n x p`, or None if no row is one."""
+        there = take(x.points, self.columns).unsqueeze(-2) == take(self.locations, self.columns).unsqueeze(-3)
+        if not there.any():
+            return None
+        return there.all(-1) & x.points.new_tensor([order == wrt for order in self.orders], dtype=torch.bool)
 
-    def weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+    @once_per_side
+    def weights(self, x: Side, wrt: Wrt) -> Tensor:
         """The `... x n x p` kriging weights of the derivative `wrt` on the sites."""
         weights, hits = self._weights(x, wrt), self._hits(x, wrt)
-        return _settle(weights, hits.any(-1, keepdim=True), hits) if hits.any() else weights
+        return weights if hits is None else _settle(weights, hits.any(-1, keepdim=True), hits)
 
-    def residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
+    def residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
         """The covariance that the sites leave."""
         pair = self._residual(x1, x2, diag)
-        on_site = cache(lambda x, wrt: self._hits(x, wrt).any(-1))
 
         @cache
         def covariance(wrt1: Wrt, wrt2: Wrt) -> Tensor:
-            on1, on2 = as_pair(on_site(x1, wrt1), on_site(x2, wrt2), diag)
-            return _settle(pair(wrt1, wrt2), on1 | on2, 0.0) if on1.any() or on2.any() else pair(wrt1, wrt2)
+            found = pair(wrt1, wrt2)
+            for side, hits in enumerate((self._hits(x1, wrt1), self._hits(x2, wrt2))):
+                if hits is not None:
+                    found = _settle(found, as_pair(*[hits.any(-1)] * 2, diag)[side], 0.0)
+            return found
 
         return covariance
 
@@ -64,17 +71,20 @@ class OneSite(Sites):
 
     factor: Stationary
 
+    @cached_property
+    def pin(self) -> Pin:
+        return Pin(self.columns, self.locations)
+
     @property
     def root(self) -> Tensor:
         return self.locations.new_ones(1, 1)
 
-    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
-        offsets = self.factor.offsets(x, self.locations, self.columns)
-        weights = self.factor.on(self.columns).log_correlation(offsets).sum(-1, keepdim=True).exp()
-        return weights * self.factor.slopes(offsets, self.columns, wrt)[..., None] if wrt else weights
+    def _weights(self, x: Side, wrt: Wrt) -> Tensor:
+        weights = self.factor.log_from(x, self.pin).exp()
+        return (weights * self.factor.slopes(x, self.pin, wrt) if wrt else weights).unsqueeze(-1)
 
-    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
-        return self.factor.pair(x1, x2, self.columns, diag, [Pin(self.columns, self.locations)])
+    def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
+        return self.factor.pair(x1, x2, self.columns, diag, [self.pin])
 
     weights, residual = _weights, _residual  # Already exact on the site.
 
@@ -90,7 +100,7 @@ class AnchoredSites(Sites):
 
     @cached_property
     def root(self) -> Tensor:
-        pair = self.factor.pair(self.locations, self.locations, self.columns, False)
+        pair = self.factor.pair(self.side, self.side, self.columns, False)
         rows = {order: self._at_sites(pair, order) for order in set(self.orders)}
         covariance = torch.stack([rows[order][..., s, :] for s, order in enumerate(self.orders)], -2)
         for nugget in (0.0, 1e-14, 1e-12, 1e-10) if isinstance(self.factor, Stationary) else (0.0,):
@@ -103,13 +113,18 @@ class AnchoredSites(Sites):
             f"{[site.location for site in self.block.sites]} of columns {self.columns}. Use another kernel there."
         )
 
-    def _nearest(self, x: Tensor) -> list[tuple[int, Tensor]]:
+    @cached_property
+    def _pins(self) -> list[Pin]:
+        return [Pin(self.columns, site) for site in self.locations.split(1, -2)]
+
+    @once_per_side
+    def _nearest(self, x: Side) -> list[tuple[int, Tensor]]:
         """Each value site, with a `... x n` mask of the points nearest to it. None if plain subtraction will do."""
         anchors = [s for s, order in enumerate(self.orders) if not order]
         if not anchors or not isinstance(self.factor, Stationary):
             return []
         with torch.no_grad():
-            gaps = take(x, self.columns)[..., :, None, :] - take(self.locations, self.columns)[..., None, :, :]
+            gaps = take(x.points, self.columns)[..., :, None, :] - take(self.locations, self.columns)[..., None, :, :]
             squared = total((gaps / take(self.factor.lengthscale, self.columns)[..., None, :]).square())
             variance = squared.clamp_max(1).prod(-1)  # Roughly.
             if not ((variance > 0) & (variance < 1e-7)).any():
@@ -117,12 +132,9 @@ class AnchoredSites(Sites):
             nearest = squared[..., anchors].argmin(-1)
         return [(s, nearest == k) for k, s in enumerate(anchors)]
 
-    def _anchored(self, x1: Tensor, x2: Tensor, diag: bool, nearest: list[tuple[int, Tensor]]) -> Pair:
+    def _anchored(self, x1: Side, x2: Side, diag: bool) -> Pair:
         """The covariance of x2 with what is left at x1 once its nearest value site is known."""
-        pairs = [
-            (mask, self.factor.pair(x1, x2, self.columns, diag, [Pin(self.columns, self.locations[..., [s], :])]))
-            for s, mask in nearest
-        ]
+        pairs = [(mask, self.factor.pair(x1, x2, self.columns, diag, [self._pins[s]])) for s, mask in self._nearest(x1)]
         if not pairs:
             return self.factor.pair(x1, x2, self.columns, diag)
 
@@ -134,25 +146,27 @@ class AnchoredSites(Sites):
 
         return covariance
 
-    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
-        anchors = self._nearest(x)
-        left = self._at_sites(self._anchored(x, self.locations, False, anchors), wrt)
+    @once_per_side
+    def _to_sites(self, x: Side, wrt: Wrt) -> Tensor:
+        return self._at_sites(self._anchored(x, self.side, False), wrt)
+
+    @once_per_side
+    def _weights(self, x: Side, wrt: Wrt) -> Tensor:
+        left = self._to_sites(x, wrt)
         if self.root.ndim == 2:  # One solve, in place of one for each t-batch.
             weights = torch.cholesky_solve(left.flatten(0, -2).T, self.root).T.reshape(left.shape)
         else:
             weights = torch.cholesky_solve(left.mT, self.root).mT
-        if nearest := dict(anchors):
+        if nearest := dict(self._nearest(x)):
             none = torch.zeros_like(next(iter(nearest.values())))
             masks = torch.stack([nearest.get(s, none) for s in range(len(self.orders))], -1)
-            direct = self.factor.pair(x, self.locations, self.columns, False)(wrt, ())
+            direct = self.factor.pair(x, self.side, self.columns, False)(wrt, ())
             weights = weights + masks * direct / self.root.square().sum(-1)[..., None, :]
         return weights
 
-    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
-        anchors = self._nearest(x1)
-        anchored, to_sites = self._anchored(x1, x2, diag, anchors), self._anchored(x1, self.locations, False, anchors)
-        weights = cache(lambda wrt: self._weights(x2, wrt))
-        return lambda wrt1, wrt2: anchored(wrt1, wrt2) - inner(self._at_sites(to_sites, wrt1), weights(wrt2), diag)
+    def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
+        anchored = self._anchored(x1, x2, diag)
+        return lambda wrt1, wrt2: anchored(wrt1, wrt2) - inner(self._to_sites(x1, wrt1), self._weights(x2, wrt2), diag)
 
 
 class SlackSites(Sites):
@@ -169,16 +183,16 @@ class SlackSites(Sites):
     def root(self) -> Tensor:
         return self.full.root
 
-    def _weights(self, x: Tensor, wrt: Wrt) -> Tensor:
+    def _weights(self, x: Side, wrt: Wrt) -> Tensor:
         return torch.lerp(self.full.weights(x, wrt), self.layer.weights(x, wrt), self.share)
 
-    def _residual(self, x1: Tensor, x2: Tensor, diag: bool) -> Pair:
-        @cache
-        def faded(x: Tensor, wrt: Wrt) -> Tensor:
-            return self.share * (self.full.weights(x, wrt) - self.layer.weights(x, wrt)) @ self.root
+    @once_per_side
+    def _faded(self, x: Side, wrt: Wrt) -> Tensor:
+        return self.share * (self.full.weights(x, wrt) - self.layer.weights(x, wrt)) @ self.root
 
-        residual = self.full.residual(x1, x2, diag)
-        return cache(lambda wrt1, wrt2: residual(wrt1, wrt2) + inner(faded(x1, wrt1), faded(x2, wrt2), diag))
+    def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
+        full = self.full.residual(x1, x2, diag)
+        return cache(lambda wrt1, wrt2: full(wrt1, wrt2) + inner(self._faded(x1, wrt1), self._faded(x2, wrt2), diag))
 
     weights, residual = _weights, _residual  # Both parts are already exact on the sites.
 

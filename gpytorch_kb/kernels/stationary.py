@@ -11,8 +11,8 @@ from numpy.polynomial import Polynomial
 from scipy.special import stdtrit
 from torch import Tensor
 
-from gpytorch_kb.kernels.factors import Stationary
-from gpytorch_kb.kernels.rows import inner, take, total
+from gpytorch_kb.kernels.factors import Pin, Stationary
+from gpytorch_kb.kernels.rows import Side, inner, square, take, total
 
 SMALL = 10_000
 """With fewer entries, the number of operations matters more than their size."""
@@ -21,9 +21,9 @@ SMALL = 10_000
 def exponent(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
     """Minus half the squared distances."""
     if diag or u1.shape[-1] == 1:
-        return -0.5 * (total((u1 - u2).square()) if diag else (u1 - u2.mT).square())
+        return -0.5 * (total(square(u1 - u2)) if diag else square(u1 - u2.mT))
     if u1.numel() * u2.shape[-2] < SMALL and u2.numel() * u1.shape[-2] < SMALL:
-        return (u1[..., :, None, :] - u2[..., None, :, :]).square().sum(-1).mul(-0.5)
+        return square(u1.unsqueeze(-2) - u2.unsqueeze(-3)).sum(-1).mul(-0.5)
     # One matrix product gives them all. Centring keeps its terms small.
     centre = u2.detach().mean(-2, keepdim=True)
     first = _with_half_squares(u1 - centre)
@@ -32,7 +32,7 @@ def exponent(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
 
 
 def _with_half_squares(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    half = -0.5 * u.mT.square().sum(-2, keepdim=True)
+    half = -0.5 * square(u.mT).sum(-2, keepdim=True)
     return u.mT, half, torch.ones_like(half)
 
 
@@ -45,13 +45,15 @@ class Gaussian(Stationary):
 
     name, max_order, is_radial = "RBF", math.inf, True
 
-    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
-        return exponent(u1, u2, diag).exp_()
+    between = staticmethod(exponent)
 
     def log_correlation(self, offset: Tensor) -> Tensor:
-        return -0.5 * offset.square()
+        return -0.5 * square(offset)
 
-    def leak(self, a1: Tensor, a2: Tensor, diag: bool) -> Tensor:
+    def leak(self, x1: Side, x2: Side, pin: Pin, diag: bool, between: Tensor | None) -> Tensor:
+        if diag and x1 is x2:
+            return super().leak(x1, x2, pin, diag, between)
+        a1, a2 = self.offsets(x1, pin), self.offsets(x2, pin)
         large = not diag and a1.shape[-1] == 1 and a1.numel() * a2.shape[-2] > 100_000
         if large and (largest := (a1.abs().max() * a2.abs().max()).item()) < 4:
             # Taylor's series, as one matrix product, is three times as quick as expm1.
@@ -92,7 +94,7 @@ class Anova(Stationary):
         return super().correlation(u1, u2, diag) if diag else _AnovaProduct.apply(u1, u2, self.share)
 
     def log_correlation(self, offset: Tensor) -> Tensor:
-        return (self.share * (-0.5 * offset.square()).expm1()).log1p()
+        return (self.share * (-0.5 * square(offset)).expm1()).log1p()
 
     def ratio(self, order: int, offset: Tensor) -> Tensor:
         varying = self.share * (-0.5 * offset.square()).exp()
@@ -141,7 +143,7 @@ class Multiquadric(Stationary):
         self.normals *= 2
 
     def log_correlation(self, offset: Tensor) -> Tensor:
-        return -0.5 * offset.square().log1p()
+        return -0.5 * square(offset).log1p()
 
     def ratio(self, order: int, offset: Tensor) -> Tensor:
         below: Tensor | float = 1.0
@@ -167,20 +169,18 @@ class Matern(Stationary):
         left, right = (u1, u2) if diag else (u1[..., :, None, :], u2[..., None, :, :])
         return _MaternProduct.apply(left, right, self)
 
-    def distance(self, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """r and its slope. Unlike abs, this picks a side at zero, so that autograd is right there."""
-        slope = offset.new_tensor(self.rate).copysign(offset.detach())
-        return offset * slope, slope
+    def _polynomial(self, order: int, lowest: int = 0) -> list[float]:
+        """That of `_matern_polynomial` in |offset|, from its `lowest` power up, for a derivative in the offset."""
+        return [c * self.rate ** (k + order) for k, c in enumerate(_matern_polynomial(self.nu, order))][lowest:]
 
     def log_correlation(self, offset: Tensor) -> Tensor:
-        r, _ = self.distance(offset)
-        return torch.log1p(r * _horner(_matern_polynomial(self.nu, 0)[1:] or (0.0,), r)) - r
+        size = _magnitude(offset)
+        return torch.sub(_horner([0.0, *self._polynomial(0, 1)], size).log1p(), size, alpha=self.rate)
 
     def ratio(self, order: int, offset: Tensor) -> Tensor:
-        r, slope = self.distance(offset)
-        return (
-            _horner(_matern_polynomial(self.nu, order), r) / _horner(_matern_polynomial(self.nu, 0), r) * slope**order
-        )
+        size, smooth = _magnitude(offset), order % 2 and order < 2 * self.nu  # Then it has the offset as a factor.
+        ratio = _horner(self._polynomial(order, smooth), size) / _horner(self._polynomial(0), size)
+        return ratio * offset if smooth else ratio * _sign(offset) if order % 2 else ratio
 
     def frequencies(self, normal: Tensor) -> Tensor:
         quantiles = torch.from_numpy(stdtrit(2 * self.nu, _lower_tail(normal).cpu().numpy())).to(normal)
@@ -196,10 +196,23 @@ def _matern_polynomial(nu: float, order: int) -> tuple[float, ...]:
     return tuple(np.real(polynomial.coef).tolist())
 
 
-def _horner(coefficients: Sequence[float], r: Tensor) -> Any:
-    value: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        value = (value * r).add_(coefficient)
+def _sign(offset: Tensor) -> Tensor:
+    return offset.new_ones(()).copysign(offset.detach())
+
+
+def _magnitude(offset: Tensor) -> Tensor:
+    """Unlike abs, this picks a side at zero, so that autograd is right there."""
+    return offset * _sign(offset) if offset.requires_grad else offset.abs()
+
+
+def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    """With one pass over `x` for each power."""
+    if len(coefficients) == 1:
+        return torch.full_like(x, coefficients[0])
+    *lower, last, _ = x.new_tensor(coefficients).unbind()
+    value = torch.add(last, x, alpha=coefficients[-1])
+    for coefficient in reversed(lower):
+        value = torch.addcmul(coefficient, value, x)
     return value
 
 
@@ -220,7 +233,7 @@ class _MaternProduct(torch.autograd.Function):
         product: Any = None
         for u1, u2 in _column_chunks(factor.rate * left, factor.rate * right):
             r = (u1 - u2).abs_()
-            polynomial = _horner(_matern_polynomial(factor.nu, 0), r) if factor.nu > 1 else torch.ones_like(r)
+            polynomial = _horner(_matern_polynomial(factor.nu, 0), r)
             r, polynomial = (r[0], polynomial[0]) if len(r) == 1 else (r.sum(0), polynomial.prod(0))
             total, product = (r, polynomial) if total is None else (total.add_(r), product.mul_(polynomial))
         correlation = total.neg_().exp_().mul_(product).nan_to_num_(0.0)  # Zero times an overflow is zero.
@@ -234,7 +247,7 @@ class _MaternProduct(torch.autograd.Function):
         weighted = upstream * correlation
         to_left, to_right = [], []
         for u1, u2 in _column_chunks(left, right):
-            slopes = weighted * ctx.factor.ratio(1, u1 - u2)
+            slopes = ctx.factor.ratio(1, u1 - u2) * weighted
             to_left.append(slopes.sum_to_size(u1.shape))
             to_right.append(slopes.sum_to_size(u2.shape))
         first, second = (torch.cat(parts).movedim(0, -1) for parts in (to_left, to_right))

@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.jets import Remembered, compose
@@ -20,7 +22,8 @@ REACH, LOG_REACH = 4.0, 10.0
 """Beyond the box, the curve goes on until its denominator has changed by this factor. A logarithm changes slowly."""
 
 
-class Warp(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Warp:
     """f(x) = s(x) F(v(x)), for a stationary F. Each field broadcasts against `... x 1 x d`.
 
     With u the position in a box, from 0 to 1, and b = exp(bend), each column has the warped position
@@ -38,6 +41,14 @@ class Warp(NamedTuple):
     logarithmic: bool = False
     squeeze: Squeeze | None = None
     """What the points go through first."""
+
+    @cached_property
+    def shape(self) -> tuple[Tensor, Tensor]:
+        """b - 1, and the factor on t: b, or one over the bend."""
+        if not self.logarithmic:
+            return (excess := self.bend.expm1()), excess + 1.0
+        bend = self.bend.add(self.bend.detach().abs() < 1e-7, alpha=1e-6)  # Not 0 / 0.
+        return bend.expm1(), bend.reciprocal()
 
     def curved_part(self, position: Tensor, steepness: Tensor) -> Tensor:
         """The nearest position at which t is still curved."""
@@ -60,36 +71,45 @@ class Warped:
     """`... x n x d` points after a warp, and the chain rule at them."""
 
     def __init__(self, warp: Warp, x: Tensor) -> None:
-        bend = warp.bend + 1e-6 * (warp.bend.abs() < 1e-7) if warp.logarithmic else warp.bend  # Not 0 / 0.
-        self.warp, self.excess = warp, bend.expm1()
+        self.warp, (self.excess, self.factor) = warp, warp.shape
         if (squeeze := warp.squeeze) is not None:
             self._squeezed = Remembered(lambda wrt, raw=x: squeeze.derivative(raw, len(wrt)))  # type: ignore[misc]
             x = squeeze(x)
         self.position = self.curved = (x - warp.lower) / warp.width
         self.turn: Tensor | float = 1.0
-        outside = x.numel() and (self.position.detach() - 0.5).abs().max() > 0.5
-        if outside and not warp.logarithmic:
-            self.curved = warp.curved_part(self.position, 1 + self.excess)
-        scaled = self.excess * self.curved
-        self.denominator, self.start = 1 + scaled, self.excess / bend if warp.logarithmic else 1 + self.excess
+        least, most = map(Tensor.item, self.position.detach().aminmax()) if x.numel() else (0, 1)
+        if (outside := least < 0 or most > 1) and not warp.logarithmic:
+            self.curved = warp.curved_part(self.position, self.factor)
+        scaled = self._scaled = self.excess * self.curved
         if not warp.logarithmic:
-            self.bent = self.start * self.curved / self.denominator
+            self.bent = self.factor * self.curved / self.denominator
             self.bent = self.bent + self._slope(slice(None)) * (self.position - self.curved) if outside else self.bent
         elif outside:
-            least = (1 + self.excess).clamp_max(1) / LOG_REACH
-            mirrored = self.denominator < least
-            self.denominator, self.turn = (2 * least - self.denominator).where(mirrored, 1 + scaled), 1 - 2 * mirrored
-            beyond = 2 * least.log() - self.denominator.log()
-            self.bent = beyond.where(mirrored, scaled.where(~mirrored, 0.0).log1p()) / bend
+            floor = (1 + self.excess).clamp_max(1) / LOG_REACH
+            mirrored = self.denominator < floor
+            self.denominator, self.turn = (2 * floor - self.denominator).where(mirrored, 1 + scaled), 1 - 2 * mirrored
+            beyond = 2 * floor.log() - self.denominator.log()
+            self.bent = beyond.where(mirrored, scaled.where(~mirrored, 0.0).log1p()) * self.factor
         else:
-            self.bent = scaled.log1p() / bend
-        self.points = self.bent * warp.width
-        self.log_amplitudes = (warp.growth * (self.bent - 0.5)).clamp(-MAX_LOG_AMPLITUDE, MAX_LOG_AMPLITUDE)
+            self.bent = scaled.log1p() * self.factor
         self._chains: dict[tuple, list[Tensor]] = {}
         self._terms: dict[tuple, list[tuple[Wrt, Tensor]]] = {}
 
+    @property
+    def points(self) -> Tensor:
+        return self.bent * self.warp.width
+
+    @cached_property
+    def denominator(self) -> Tensor:
+        return self._scaled + 1.0
+
+    @cached_property
+    def log_amplitudes(self) -> Tensor:
+        return hardtanh(self.warp.growth * (self.bent - 0.5), -MAX_LOG_AMPLITUDE, MAX_LOG_AMPLITUDE)
+
     def _slope(self, column: int | slice) -> Tensor:
-        return self.start[..., column] / self.denominator[..., column] ** (2 - self.warp.logarithmic)
+        start = self.excess * self.factor if self.warp.logarithmic else self.factor
+        return start[..., column] / self.denominator[..., column] ** (2 - self.warp.logarithmic)
 
     def _curl(self, column: int) -> Tensor:
         curl = -(self.turn * self.excess)[..., column] / self.denominator[..., column] / self.warp.width[..., column]

@@ -11,8 +11,14 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.kernels.rows import Rows
+from gpytorch_kb.processes.gaussian import times
 from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Moments, Paths, Process
+
+
+def _stack(parts: Sequence[Tensor]) -> Tensor:
+    """Along a last dimension, though each part stays whole in memory."""
+    return torch.stack(torch.broadcast_tensors(*parts)).movedim(0, -1)
 
 
 @dataclass(frozen=True)
@@ -24,20 +30,19 @@ class Average(Process):
     """The members' common boundaries, which are called once for them all."""
 
     def at(self, rows: Rows, mean: bool = True) -> Moments:
-        rows, weights = with_known(rows, self.boundaries), self.weights[..., None].unbind(-2)
+        rows = with_known(rows, self.boundaries)
         each = [member.at(rows) for member in self.members]
+        means, variances, priors = (_stack([own[k] for own in each]) for k in (1, 2, 3))
         # Relative to the first, so that where all the members agree, the average is exactly that.
-        average = each[0].mean
-        for own, weight in zip(each[1:], weights[1:], strict=True):
-            average = torch.addcmul(average, weight, own.mean - each[0].mean)
-        gaps, variance, prior = [own.mean - average for own in each], *[average.new_zeros(())] * 2
-        for own, gap, weight in zip(each, gaps, weights, strict=True):
-            variance = torch.addcmul(variance, weight, torch.addcmul(own.variance, gap, gap))
-            prior = torch.addcmul(prior, weight, own.prior_variance)
-        return Moments(rows, average, variance, prior, variance[..., None][..., :0], (each, gaps))
+        first = each[0].mean.detach().unsqueeze(-1)
+        average = first + times(means - first, self.weights).unsqueeze(-1)
+        gaps = means - average
+        variance = times(torch.addcmul(variances, gaps, gaps), self.weights)
+        prior = times(priors.expand_as(gaps), self.weights)
+        return Moments(rows, average.squeeze(-1), variance, prior, gaps[..., :0], (each, gaps))
 
     def covariance(self, first: Moments, second: Moments) -> Tensor:
-        left, right = (torch.stack(moments.parts[1], -1) for moments in (first, second))
+        left, right = first.parts[1], second.parts[1]
         covariance, weights = left * self.weights[..., None, :] @ right.mT, self.weights[..., None, None].unbind(-3)
         for member, weight, *pair in zip(self.members, weights, first.parts[0], second.parts[0], strict=True):
             covariance = torch.addcmul(covariance, weight, member.covariance(*pair))

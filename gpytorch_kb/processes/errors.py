@@ -104,7 +104,7 @@ def discrepancies(
     boundaries: BoundarySet, prior: Prior, output: OutputMap, sizes: "ErrorSizes", variance: Tensor
 ) -> list[Discrepancy]:
     """Those of the approximate boundaries, for a `prior` whose scale is `variance` in the simulator's units."""
-    warp, found = prior.warp and prior.warp._replace(growth=0 * prior.warp.growth), []
+    warp, found = prior.warp and replace(prior.warp, growth=0 * prior.warp.growth), []
     for boundary, firmer in zip(boundaries.layout.approximate, boundaries.firmer, strict=True):
         amplitudes: list[Any] = [partial(output.gain_on, boundaries, boundary)] if any(output) else []
         if firmer.layout.boundaries:

@@ -1,11 +1,14 @@
 """The Cholesky factor, the trend's estimate, and the Gaussian log-density with its gradient in closed form."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from gpytorch_kb.kernels.rows import square
 
 FIT_NUGGET = 1e-12
 """Relative to each row's variance. Any smaller, and round-off makes the likelihood too rough to optimise."""
@@ -15,22 +18,21 @@ LEAST_NUGGET = 1e-13
 def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: float) -> tuple[Tensor, Any]:
     """The Cholesky factor of the lower triangle plus noise, and the `... x 1` nuggets from `least` up that it took."""
     diagonal, nugget = covariance.diagonal(dim1=-2, dim2=-1), variance.new_tensor([least])
-    while nugget.max() < 1:
-        added = nugget * variance + noise
+    for _ in range(math.ceil(-math.log10(least))):
+        added = torch.addcmul(noise, nugget, variance)
         root, failed = torch.linalg.cholesky_ex(covariance.diagonal_scatter(diagonal + added, dim1=-2, dim2=-1))
         # In exact arithmetic no squared pivot is below what was added. Far below it, round-off has taken over.
-        sound = (failed == 0) & (root.diagonal(dim1=-2, dim2=-1).square() >= 0.3 * added).all(-1)
-        if sound.all():
+        sound = square(root.detach().diagonal(dim1=-2, dim2=-1)) >= 0.3 * added
+        if sound.all() and not failed.any():
             return root, nugget
-        nugget = nugget.where(sound[..., None], 10 * nugget)
+        nugget = nugget.where((sound.all(-1) & (failed == 0))[..., None], 10 * nugget)
     raise FloatingPointError("The covariance is not finite. Check that the lengthscales and variances are reasonable.")
 
 
 def whiten(root: Tensor, cross: Tensor) -> Tensor:
     """`cross @ root^-T`. An unbatched factor is never expanded over the batch."""
-    if root.ndim == 2:
-        flat = cross.flatten(0, -2) if cross.ndim > 1 else cross[None]
-        return torch.linalg.solve_triangular(root, flat.mT, upper=False).mT.reshape(cross.shape)
+    if root.ndim == 2 != cross.ndim:
+        return whiten(root, cross.flatten(0, -2) if cross.ndim > 1 else cross[None]).reshape(cross.shape)
     return torch.linalg.solve_triangular(root, cross.mT, upper=False).mT
 
 

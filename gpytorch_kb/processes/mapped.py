@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.jets import splits
-from gpytorch_kb.kernels.rows import Rows, Segment, expanded, join
+from gpytorch_kb.kernels.rows import Rows, Segment, expanded, join, square
 from gpytorch_kb.processes.outputs import OutputMap
 from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.process import Moments, Paths, Process
@@ -26,10 +26,11 @@ class Linearisation(NamedTuple):
 
     @property
     def squared(self) -> "Linearisation":
-        return self._replace(terms=[[(k, c.square()) for k, c in terms] for terms in self.terms])
+        return self._replace(terms=[[(k, square(c)) for k, c in terms] for terms in self.terms])
 
     def pieces(self, latent: Tensor, dim: int = -1) -> Sequence[Tensor]:
-        return latent.split([segment.points.shape[-2] for segment in self.latent.rows], dim)
+        sizes = [segment.points.shape[-2] for segment in self.latent.rows]
+        return latent.split(sizes, dim) if len(sizes) > 1 else [latent]
 
     def carry(self, latent: Tensor, dim: int = -1, matrix: bool = False) -> Tensor:
         """The changes in the rows, from those in the latent rows along `dim` of vectors or of a matrix."""

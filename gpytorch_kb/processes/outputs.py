@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import cached_property, reduce
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.jets import Jet, Remembered, compose, product
-from gpytorch_kb.kernels.rows import Segment, by_row, join, row_kronecker
+from gpytorch_kb.kernels.rows import Segment, by_row, join, row_kronecker, take
 from gpytorch_kb.kernels.warp import Warp, Warped
 
 SHIFT = 1e-6
@@ -34,13 +35,12 @@ class BoxCox:
         self.lowest = torch.where(power < 1, power.new_tensor(1e-30), 1 / 3) * (least / self.typical)
         self.highest = torch.where(power < 0, power.new_tensor(3.0), 1e3) * (most / self.typical)
 
+    @cached_property
     def per_projection(self) -> "BoxCox":
         """For values with one more dimension after that of the points."""
         return BoxCox(self.power[..., None], self.anchors if self.anchors.ndim == 1 else self.anchors[..., None, :])
 
-    def _derivatives(
-        self, value: Tensor, log: Tensor, curved: Tensor, first: Any, step: Any
-    ) -> Callable[[int], Tensor]:
+    def _derivatives(self, value: Tensor, log: Tensor, curved: Any, first: Any, step: Any) -> Callable[[int], Tensor]:
         """For a function whose slope is (y / m)^first. Each further derivative adds `step` to that power."""
 
         def derivative(order: int) -> Tensor:
@@ -53,20 +53,22 @@ class BoxCox:
 
     def forward(self, y: Tensor) -> Callable[[int], Tensor]:
         """T's derivatives at `y`, by their order."""
-        ratio = y / self.typical
-        log = (curved := ratio.clamp(self.lowest, self.highest)).log()
-        value = (self.power * log).expm1() / self.power + ((self.power - 1) * log).exp() * (ratio - curved)
-        return self._derivatives(self.typical * value, log, ratio == curved, self.power - 1, -1)
+        ratio, first = y / self.typical, self.power - 1.0
+        inside = ratio.detach().clamp(self.lowest, self.highest) == ratio
+        curved = ratio if inside.all() else ratio.clamp(self.lowest, self.highest)
+        value = (self.power * (log := curved.log())).expm1() / self.power
+        value = value if curved is ratio else value + (first * log).exp() * (ratio - curved)
+        return self._derivatives(self.typical * value, log, inside, first, -1)
 
     def inverse(self, z: Tensor) -> Callable[[int], Tensor]:
-        ratio, ends = (
-            z / self.typical,
-            ((self.power * end.log()).expm1() / self.power for end in (self.lowest, self.highest)),
-        )
-        curved = ratio.clamp(*ends)
-        log = (self.power * curved).clamp_min(-1 + 1e-15).log1p() / self.power
-        value = log.exp() + ((1 - self.power) * log).exp() * (ratio - curved)
-        return self._derivatives(self.typical * value, log, ratio == curved, 1 - self.power, -self.power)
+        ratio, first = z / self.typical, 1.0 - self.power
+        value = (log := (self.power * ratio).log1p() / self.power).exp()
+        if not (inside := value.detach().clamp(self.lowest, self.highest) == value).all():
+            ends = ((self.power * end.log()).expm1() / self.power for end in (self.lowest, self.highest))
+            curved = ratio.clamp(*ends)
+            log, inside = (self.power * curved).clamp_min(-1 + 1e-15).log1p() / self.power, ratio == curved
+            value = log.exp() + (first * log).exp() * (ratio - curved)
+        return self._derivatives(self.typical * value, log, inside, first, -self.power)
 
 
 def anchors_for(runs: Tensor, known: Tensor, others: Tensor, edges: Tensor, insist: bool) -> Tensor:
@@ -90,14 +92,14 @@ class Departure(NamedTuple):
     columns: list[int]
     closeness: Warp
     """Its warped positions, one for each face's column, run from 0 on the face to 1 at the far side of the box."""
-    fade: Tensor
-    """`... x 1 x 1`: the share of the faces' values that is gone by the far side."""
+    fade: Tensor | None
+    """`... x 1 x 1`: any share of the faces' values that is gone by the far side."""
     size: Tensor
     """`... x 1`. H(F) is `size * exp(F / size)`, a departure of one sign, or F itself where this is zero."""
 
     def _each(self, x: Tensor) -> Jet:
         """The `... x n x faces` derivatives of each face's closeness, in its own column only."""
-        warped = Warped(self.closeness, x[..., self.columns])
+        warped = Warped(self.closeness, take(x, self.columns))
 
         def each(wrt: Wrt) -> Tensor:
             orders = [wrt.count(column) for column in self.columns]
@@ -114,7 +116,8 @@ class Departure(NamedTuple):
                 found = found + found.new_tensor(
                     [SHIFT * (s and c not in wrt) for s, c in zip(shifted, self.columns, strict=True)]
                 )
-            return found.prod(-1) * set(self.columns).issuperset(wrt)
+            found = reduce(mul, found.unbind(-1))
+            return found if set(self.columns).issuperset(wrt) else 0 * found
 
         return Remembered(closeness)
 
@@ -129,9 +132,10 @@ class Departure(NamedTuple):
 
         def weights(wrt: Wrt) -> Tensor:
             """Of the projections, by inclusion and exclusion."""
-            kept, faded = x.new_tensor([column not in wrt for column in self.columns]), self.fade * each(wrt)
-            pairs = torch.stack([kept.expand_as(faded), faded - kept], -1)
-            return -row_kronecker(pairs.unbind(-2)) * set(self.columns).issuperset(wrt)
+            kept = x.new_tensor([column not in wrt for column in self.columns])
+            moved = -kept if self.fade is None else self.fade * each(wrt) - kept
+            pairs = torch.stack([kept.expand_as(moved), moved], -1)
+            return row_kronecker(pairs.unbind(-2)) * -float(set(self.columns).issuperset(wrt))
 
         base = product(Remembered(weights), known)
         loose = {column for boundary in self.boundaries.layout.approximate for column in boundary.fixed}
@@ -139,11 +143,17 @@ class Departure(NamedTuple):
 
     def link(self, latent: Tensor) -> Callable[[int], Tensor]:
         """H's derivatives at F, by their order."""
-        signed, size = self.size != 0, self.size.where(self.size != 0, 1.0)
-        grown = (latent / size).clamp_max(50).exp()
-        return lambda order: torch.where(
-            signed, grown * size ** (1 - order), latent if not order else float(order == 1)
-        )
+        count = int(self.size.count_nonzero())
+        size = self.size if count in (0, self.size.numel()) else self.size.where(self.size != 0, 1.0)
+        grown: Any = (latent / size).clamp_max(50.0).exp() if count else None
+
+        def derivative(order: int) -> Tensor:
+            if count == self.size.numel():
+                return grown if order == 1 else grown * size ** (1 - order)
+            plain = torch.full_like(latent, order == 1) if order else latent
+            return torch.where(self.size != 0, grown * size ** (1 - order), plain) if count else plain
+
+        return derivative
 
 
 class OutputMap(NamedTuple):
@@ -206,8 +216,7 @@ def at_projections(segment: Segment, boundaries: BoundarySet, transform: BoxCox 
 
     if transform is None:
         return along
-    transform = transform.per_projection()
-    on_boundary = boundaries.limits.new_ones(len(boundaries.layout.projections), dtype=torch.bool)
-    on_boundary[0] = False
-    derivatives = transform.forward(known(()).where(on_boundary, transform.typical))  # T is zero there, as it must be.
+    transform = transform.per_projection
+    # The point itself has no value. T is zero at the typical one, as it must be there.
+    derivatives = transform.forward(known(()) + transform.typical * boundaries.is_the_point)
     return compose(derivatives, along)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
+from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join, square, total
 from gpytorch_kb.processes.gaussian import LEAST_NUGGET, TrendEstimate, estimate_trend, factorize, times, whiten
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.process import Moments, Paths, Process
@@ -102,14 +102,14 @@ class Posterior(Process):
             whitened += (new := layer.whiten(cross),)
             mean = None if mean is None or layer.residual is None else mean + times(new, layer.residual)
             # The norm is quicker, but has no second derivative at zero.
-            explained = new.square().sum(-1) if new.requires_grad else torch.linalg.vector_norm(new, dim=-1).square_()
+            explained = square(new).sum(-1) if new.requires_grad else torch.linalg.vector_norm(new, dim=-1).square_()
             variance, basis = variance - explained, basis - new @ layer.basis
         update = _Update(prior, mean, variance, basis, whitened)
         # The nugget is the size of the round-off in a variance.
-        variance = torch.add(variance.clamp_min(0), prior.prior_variance, alpha=self.nugget)
+        variance = torch.add(variance.relu(), prior.prior_variance, alpha=self.nugget)
         if self.layers and basis.shape[-1]:
             mean = None if mean is None else mean + times(basis, self.trend.coefficients)
-            variance = variance + (basis @ self.trend.covariance * basis).sum(-1)
+            variance = variance + total(basis @ self.trend.covariance * basis)
         return Moments(prior.rows, mean, variance, prior.prior_variance, basis[..., :0], update)
 
     def _given_trend(self, first: _Update, second: _Update) -> Tensor:

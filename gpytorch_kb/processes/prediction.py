@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from scipy.special import ndtri, stdtrit
@@ -79,7 +80,7 @@ def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block:
     blocks, start, covariance = [X] if full_cov else X.tensor_split(1 + len(X) // (1 + block // count)), 0, None
     for points in blocks:
         points = points.T.contiguous().T  # Torch is far quicker along long columns than along short rows.
-        moments = process.at([Segment(points, wrt) for wrt in wrts])
+        moments = process.at([*map(partial(Segment, points), wrts)])
         if not start:  # Filled in place, since a field's predictions may be most of the memory.
             found = X.new_empty(2, *moments.mean.shape[:-1], count, len(X))
         for whole, part in zip(found, (moments.mean, moments.variance), strict=True):

@@ -62,7 +62,7 @@ class Prior(Process):
         warp, sloped = self.warp, {column for boundary in boundaries.layout.boundaries for column in boundary.wrt}
         if warp and sloped:  # A warp would mix that derivative with the value, which is not known there.
             kept = warp.bend.new_tensor([column not in sloped for column in range(boundaries.dim)])
-            warp = warp._replace(bend=kept * warp.bend, growth=kept * warp.growth)
+            warp = replace(warp, bend=kept * warp.bend, growth=kept * warp.growth)
         known = boundaries if boundaries.layout.boundaries else None
         return replace(self, warp=warp, boundaries=known, slack=slack, transform=transform)
 
@@ -94,7 +94,9 @@ class Prior(Process):
         """The tiles of all pairs, as one."""
         pairs = zip(rows1, rows2, strict=True) if diag else itertools.product(rows1, rows2)
         tiles = self.tiles(list(pairs), scale, diag)
-        if diag or len(tiles) == 1:
+        if len(tiles) == 1:
+            return tiles[0]
+        if diag:
             return join(tiles, -1, 1)
         return join([join(tiles[k : k + len(rows2)], -1) for k in range(0, len(tiles), len(rows2))], -2)
 
@@ -128,7 +130,7 @@ class Prior(Process):
                 known = torch.stack([jet(rest)[..., j] for j, rest in enumerate(rests)], -1)
         if isinstance(self.trend.known, Tensor):
             level = self.trend.known[..., None, None] if self.trend.known.ndim else self.trend.known
-            return (level * self.boundaries.of_one(wrt) - known)[..., None]
+            return (level * self.boundaries.of_one(wrt) - known).unsqueeze(-1)
         return self.boundaries.evaluate(self.trend.mean, x, wrt) - known[..., None]
 
     def mean_and_basis(self, rows: Rows, gaps: Sequence[Tensor] | None) -> tuple[Any, Tensor]:
@@ -177,7 +179,7 @@ class Prior(Process):
 
     def variance(self, rows: Rows) -> Tensor:
         """At located rows."""
-        variance = self.joined(rows, rows, None, diag=True).clamp_min(0) + VARIANCE_FLOOR
+        variance = self.joined(rows, rows, None, diag=True).relu() + VARIANCE_FLOOR
         return variance if self.scale is None else variance * self.scale[..., None]
 
     def at(self, rows: Rows, mean: bool = True) -> Moments:

@@ -1,6 +1,7 @@
 """The checks that every process passes. A new kind of process gets a line in PROCESSES."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -74,8 +75,8 @@ PROCESSES = {
     "on runs": (FACE, lambda: observed(prior("rbf", FACE, WARP, degree=0), [Segment(RUNS)])),
     "on noisy runs": (MANY, lambda: observed(prior("matern52", MANY, degree=1), [Segment(RUNS)], 0.01)),
     "on gradients": (SLOPED, lambda: observed(prior("rbf", SLOPED, WARP, degree=0), with_gradients(RUNS[:2]))),
-    "logarithmic warp": (MANY, lambda: prior("anova", MANY, WARP._replace(logarithmic=True))),
-    "radial, on many": (MANY[:2], lambda: prior("multiquadric", MANY[:2], WARP._replace(logarithmic=True))),
+    "logarithmic warp": (MANY, lambda: prior("anova", MANY, replace(WARP, logarithmic=True))),
+    "radial, on many": (MANY[:2], lambda: prior("multiquadric", MANY[:2], replace(WARP, logarithmic=True))),
     "transformed": (MANY, lambda: model(MANY, True, power=0.3, anchors=[1, 3, 5])),
     "departure": (CORNER, lambda: model(CORNER, True, departure=0, approach=1.0, fade=0.5)),
     "departure of the log": (FACE, lambda: model(FACE, departure=0, power=0, anchors=[1, 3, 5])),
