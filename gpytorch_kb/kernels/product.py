@@ -111,7 +111,7 @@ class ProductCovariance:
             for factor in self.factors if wrt else ():
                 factor.require_smooth(wrt)
             if id(points) not in found:
-                warped = self.warp and Warped(self.warp, points)
+                warped = Warped(self.warp, points) if self.warp else None
                 found[id(points)] = warped, Side(warped.points if warped else points)
             located.append(Segment(points, wrt, known, *found[id(points)], along))
         return located

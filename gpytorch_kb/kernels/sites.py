@@ -55,7 +55,7 @@ class Sites(ABC):
             found = pair(wrt1, wrt2)
             for side, hits in enumerate((self._hits(x1, wrt1), self._hits(x2, wrt2))):
                 if hits is not None:
-                    found = _settle(found, as_pair(*[hits.any(-1)] * 2, diag)[side], 0.0)
+                    found = _settle(found, as_pair(on_site := hits.any(-1), on_site, diag)[side], 0.0)
             return found
 
         return covariance

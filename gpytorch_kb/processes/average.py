@@ -32,7 +32,7 @@ class Average(Process):
     def at(self, rows: Rows, mean: bool = True) -> Moments:
         rows = with_known(rows, self.boundaries)
         each = [member.at(rows) for member in self.members]
-        means, variances, priors = (_stack([own[k] for own in each]) for k in (1, 2, 3))
+        means, variances, priors = map(_stack, list(zip(*each, strict=True))[1:4])
         # Relative to the first, so that where all the members agree, the average is exactly that.
         first = each[0].mean.detach().unsqueeze(-1)
         average = first + times(means - first, self.weights).unsqueeze(-1)
