@@ -17,7 +17,8 @@ from gpytorch_kb.processes.gaussian import FIT_NUGGET
 from gpytorch_kb.processes.posterior import Posterior
 
 MOST_MEMBERS = 4
-LEAST_WEIGHT = 0.06
+LEAST_WEIGHT = 0.03
+"""So light a member barely moves the mean, but its disagreement still widens the intervals where that is needed."""
 
 
 def optimism(unknowns: int, rows: float) -> float:
