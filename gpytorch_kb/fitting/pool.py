@@ -256,7 +256,9 @@ class Pool:
         may_map = options.log_output is not False and self.transformable and "outputscale" in options.free
         may_map = may_map and (data.stated_trend != "linear" or bool(options.log_output))
         if recipe.departure and not (may_map and self.has_faces and not noisy):
-            return None
+            if recipe.kernel != "anova":
+                return None
+            recipe = recipe._replace(departure="", plane=True)  # An additive log still suits a product of factors.
         if recipe.departure == "one sign" and data.trusted is not data:  # Its likelihood ignores errors.
             return None
         if recipe.kernel == "radial_matern52" and any(len(wrt) > 2 for wrt in data.orders):
