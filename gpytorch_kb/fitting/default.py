@@ -22,7 +22,7 @@ from gpytorch_kb.fitting.hyperparameters import (
 )
 from gpytorch_kb.fitting.noise import noticed, twins
 from gpytorch_kb.fitting.objective import Likelihood
-from gpytorch_kb.fitting.pool import MANY_SLOPES, FitOptions, Pool
+from gpytorch_kb.fitting.pool import FitOptions, Pool
 from gpytorch_kb.fitting.search import Candidate, Search
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.processes.posterior import Posterior
@@ -116,11 +116,8 @@ class _Fit:
 
         review = self.review, promising
         found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
-        if self.shaped and (slopes := self.pool.slopes):
-            many = len(slopes[1]) > MANY_SLOPES and len(search.likelihood.observations) == len(
-                self.data.fitted_observations
-            )
-            found[:count] = [checked_by_runs(search, c) if many or c.hyper.rank else c for c in found[:count]]
+        many = self.shaped and self.pool.has_many_slopes
+        found[:count] = [checked_by_runs(search, c) if many or c.hyper.rank else c for c in found[:count]]
         if not (twin := noticed(search, found[:count], found[count:])):
             return found[:count]
         noises = NOISES & twin.hyper.values.keys()
@@ -131,7 +128,10 @@ class _Fit:
             )
             for c in self.starts(search, noises)[1:]
         ]
-        return self.contest(search, [self.prepared(search, twin), *others], False, self.evaluations, 1.0)
+        noisy = self.contest(search, [self.prepared(search, twin), *others], False, self.evaluations, 1.0)
+        # Among very many slopes, noise absorbs any misfit and is always likelier. So it must also predict better.
+        pays = min(c.left_out for c in noisy) < 0.9 * min(c.left_out for c in found[:count])
+        return noisy if pays or not many else found[:count]
 
     def kept(self, candidates: list[Candidate], rows: int) -> list[Candidate]:
         if not self.shaped:

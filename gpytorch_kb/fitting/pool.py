@@ -202,10 +202,10 @@ class Pool:
         wanted |= {name for name in self.declared if name.startswith("kernel.")}
         wanted |= {name for name in self._called_for if name not in values}
         hyper = Hyperparameters(kernel, values | {name: self.declared[name].default for name in wanted}, self.box)
-        if "lengthscale" in free and self.slopes and len(columns := self.slopes[1]) > MANY_SLOPES:
+        if "lengthscale" in free and self.has_many_slopes:
             sizes = self._per_width(self.data.observations.values).square().mean(0).sqrt()
             sizes = (sizes / sizes.square().mean().sqrt()).nan_to_num(1.0).clamp_min(0.01)
-            hyper.values["lengthscale"][columns] /= sizes
+            hyper.values["lengthscale"][cast(tuple, self.slopes)[1]] /= sizes
             hyper = hyper.updated(reach=self.box.new_ones(1))
         if "shape" not in free:
             hyper = replace(hyper, box=given.box, straight=given.straight)
@@ -307,6 +307,10 @@ class Pool:
                 return slice(first := sum(own.size for own in rows[:number]), first + segment.size), list(columns)
         return None
 
+    @property
+    def has_many_slopes(self) -> bool:
+        return self.slopes is not None and len(self.slopes[1]) > MANY_SLOPES
+
     def _per_width(self, values: Tensor) -> Tensor:
         rows, columns = cast(tuple, self.slopes)
         return values[rows].view(len(columns), -1).T * (self.box[1] - self.box[0])[columns]
@@ -317,8 +321,8 @@ class Pool:
         rank = min(DIRECTIONS, int((sizes > 1e-3).sum()), len(columns) - 1, (len(sizes) + 1) // 2)
         directions, remainder = self.box.new_zeros(DIRECTIONS, dim), self.box.new_zeros(dim)
         directions[:rank, columns] = vectors[:rank]
-        # What they leave of these gradients is what the lengthscales must allow, and they will leave more of others.
-        left = 2 * sizes[rank:].norm().clamp_min(1e-5) / (len(columns) - rank) ** 0.5
+        # What they leave of the gradients differs from run to run. That is curvature, which goes as 1 / lengthscale^2.
+        left = (3 * sizes[rank:].norm().clamp_min(1e-8) / (len(columns) - rank)).sqrt()
         remainder[columns] = (self.box[1] - self.box[0])[columns] / left
         sharpness, lengthscale = (
             pad(sizes[:rank], (0, DIRECTIONS - rank), value=1.0),
