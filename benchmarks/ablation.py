@@ -56,7 +56,7 @@ def main(wanted):
 
     whole = run(None)
     columns = *(suite.title for suite in suites), "Worst problem", f"Problems that cover under {LEAST_COVERAGE}"
-    header("Error without a part, over the error with it", "Part", *columns, "Time")
+    header("Error without a part, over the error with it", "Left out", *columns, "Time")
     for part in ("Nothing", *(part for part in (*PATCHES, *OPTIONS) if any(word in part for word in wanted))):
         found = whole if part == "Nothing" else run(part)
         ratios = [own / full for own, full in zip(found, whole, strict=True)]

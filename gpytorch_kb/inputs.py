@@ -168,6 +168,21 @@ def as_bounds(data: ArrayLike, dim: int | None = None, names: Names = None, poin
     return bounds
 
 
+def require_same_order(box: Tensor, points: Tensor, name: str, names: Names) -> None:
+    """Refuse points with a column that misses its own bounds, but fills those of another that misses too."""
+    if len(points) < 2:
+        return
+    least, most = points.to(box).aminmax(dim=0)
+    astray = ((most < box[0]) | (least > box[1])).nonzero()[:, 0]
+    fits = (least[astray, None] >= box[0, astray]) & (most[astray, None] <= box[1, astray])
+    for column, other in astray[fits.nonzero()[:1]].tolist():
+        raise ValueError(
+            f"{column_label(column, names)} in {name} lies outside its bounds, {box[:, column].tolist()}, but inside "
+            f"those of column {other}. Put the columns in one order, or give train_X and bounds as data frames, which "
+            "are matched by name."
+        )
+
+
 def _overlap(box: Tensor, points: Tensor | None) -> float:
     """How well a box matches the one around the points, from 0 to 1."""
     if points is None or not len(points):

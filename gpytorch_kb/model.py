@@ -13,7 +13,7 @@ from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.data.runs import Derivatives
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.own_kernel import GivenKernel
-from gpytorch_kb.inputs import ArrayLike, Column, Names, Wrt, as_points, as_wrt
+from gpytorch_kb.inputs import ArrayLike, Column, Names, Wrt, as_points, as_wrt, column_names, require_same_order
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.prediction import Prediction, predict
@@ -150,7 +150,10 @@ class KnownBoundaryGP(ExactModel):
     def _predict(self, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
         """The derivatives are the last dimension, after the points and then any outputs."""
         process, block, dof = (state := self.state).derived(_for_predicting)
+        unmatched = None if state.data.names or isinstance(X, Tensor) else column_names(X)
         X = as_points(X, "X", (like := state.X).shape[1], state.data.names, copy=False).to(like)
+        if unmatched:
+            require_same_order(self.bounds, X, "X", unmatched)
         if wrts != [()]:
             state.require_slopes_at(X, wrts)
         found = predict(process, X, wrts, full_cov, block, dof)

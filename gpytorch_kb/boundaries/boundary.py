@@ -218,7 +218,7 @@ def resolve_boundaries(boundaries: Any, dim: int | None, names: Names = None) ->
         else:
             raise TypeError(
                 f"Boundary {number} is a {type(boundary).__name__}. Wrap it: KnownBoundary({{column: value}}, "
-                f"function). {_OTHER_SHAPES}"
+                f"function). If it is part of the bounds, pass those as bounds=. {_OTHER_SHAPES}"
             )
     require_few_samples(sum(len(each.X) for each in resolved if isinstance(each, BoundarySamples)))
     for slot, each in enumerate(each for each in resolved if each.error):

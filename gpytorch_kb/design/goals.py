@@ -3,11 +3,14 @@
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from botorch.acquisition import LogExpectedImprovement
-from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.posteriors import GPyTorchPosterior
+from gpytorch.distributions import MultivariateNormal
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary
@@ -24,6 +27,24 @@ CLEARANCE = 2 * BESIDE
 CANDIDATES, RESTARTS = 1024, 5
 FEW_INPUTS = 8
 """Up to this many, a search with gradients can afford to spend every other batch on the whole box."""
+
+
+class _Bold(PosteriorTransform):
+    """The signed output, with a third of its standard deviation.
+
+    Honest intervals from a few runs are so wide in the corners of the box that a search would visit little else.
+    """
+
+    def __init__(self, sign: float) -> None:
+        super().__init__()
+        self.sign = sign
+
+    def evaluate(self, Y: Tensor, X: Tensor | None = None) -> Tensor:
+        return self.sign * Y[..., 0]
+
+    def forward(self, posterior: Any, X: Tensor | None = None) -> GPyTorchPosterior:
+        variance = DiagLinearOperator(posterior.variance[..., 0] / 9)
+        return GPyTorchPosterior(MultivariateNormal(self.evaluate(posterior.mean), variance))
 
 
 class Search(NamedTuple):
@@ -67,7 +88,7 @@ class Search(NamedTuple):
     def _improving(self, model: KnownBoundaryGP, centre: Tensor, best: Tensor, taken: Tensor, seed: int) -> Tensor:
         """A point of high expected improvement, or none."""
         box, points = self.box, sobol_points(self.box, CANDIDATES, seed)
-        function = LogExpectedImprovement(model, best, ScalarizedPosteriorTransform(box.new_tensor([self.sign])))
+        function = LogExpectedImprovement(model, best, _Bold(self.sign))
         pulls = torch.linspace(0.1, 1, CANDIDATES // 4).to(box)[:, None] ** 3
         points = torch.cat([points, centre.clamp(*box).lerp(points[: len(pulls)], pulls)])
         starts = points[function(points[:, None]).topk(RESTARTS).indices]

@@ -150,8 +150,9 @@ def sequential_design(
                 raise
             kept = len(ledger.having("value"))
             warnings.warn(f"Stopped by {reason!r}. The model has the {kept} runs that finished.", stacklevel=2)
+        hint = "" if ledger.having("value") else " None succeeded: the simulator gets each run as a (1, d) tensor."
         for entry in ledger.having("failure"):
-            warnings.warn(f"The run at {entry['x']} failed, and was left out. {entry['failure']}", stacklevel=2)
+            warnings.warn(f"The run at {entry['x']} failed, and was left out. {entry['failure']}{hint}", stacklevel=2)
         for entry in ledger.having("unusable gradient"):
             fault = entry["unusable gradient"]
             warnings.warn(f"Only the value of the run at {entry['x']} was used. {fault}", stacklevel=2)

@@ -12,6 +12,7 @@ import torch
 from gpytorch_kb.data.observations import Observations, RepeatsDiffer
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.calibration import MOST_MEMBERS, assessed, checked_by_runs, humbled, weighted
+from gpytorch_kb.fitting.detachment import warn_if_detached
 from gpytorch_kb.fitting.hyperparameters import (
     NOISES,
     UNBOUNDED,
@@ -24,7 +25,6 @@ from gpytorch_kb.fitting.noise import noticed, twins
 from gpytorch_kb.fitting.objective import Likelihood
 from gpytorch_kb.fitting.pool import FitOptions, Pool
 from gpytorch_kb.fitting.search import Candidate, Search
-from gpytorch_kb.inputs import column_label
 from gpytorch_kb.processes.posterior import Posterior
 
 AVERAGED, SINGLE, STATIONARY = (12, 35), (6, 25), (6, 35)
@@ -235,32 +235,6 @@ class _Fit:
         return [replace(hyper, calibration=Calibration(UNBOUNDED))]
 
 
-def _warn_if_detached(members: Sequence[Hyperparameters], pool: Pool) -> None:
-    """Most of the weight may have gone to GPs that leave a face's values within about a hundredth of the box."""
-    data = pool.data
-    for column, at in (
-        next(iter(b.fixed.items())) for b in data.layout.boundaries if len(b.fixed) == 1 and not b.error
-    ):
-        inwards = (
-            0
-            if pool.logged[column] or pool.limits[column]
-            else int(at <= pool.box[0, column]) - int(at >= pool.box[1, column])
-        )
-        steepness = [
-            m.values["approach"][column] if "approach" in m.values else 0.6 * inwards * m.values["stretch"][column]
-            for m in members
-            if m.values.keys() & {"approach", "stretch"}
-        ]
-        weights = [m.weight for m in members if m.values.keys() & {"approach", "stretch"}]
-        if sum(weight for weight, steep in zip(weights, steepness, strict=True) if steep > 5) > 0.5:
-            warnings.warn(
-                f"The runs do not tend to the boundary on {column_label(column, data.names)}, so the fit follows it "
-                "only very close to it. That is right for a thin boundary layer. Otherwise check the boundary's "
-                "function: its units, and that it takes the columns in the order of train_X.",
-                stacklevel=2,
-            )
-
-
 @torch.no_grad()
 def estimate(
     data: TrainingData, present: Sequence[Hyperparameters], options: FitOptions, warm: bool
@@ -283,5 +257,5 @@ def estimate(
     else:
         members = fit.members(present, warm)
         if len(data.runs.X) >= 5 * data.boundaries.dim:  # Fewer often look detached by chance.
-            _warn_if_detached(members, fit.pool)
+            warn_if_detached(members, fit.pool)
     return data.with_noise("noise" in members[0].values) if "noise" in options.doubted else data, members

@@ -8,7 +8,7 @@ import torch
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters, declarations
 from gpytorch_kb.inputs import as_bounds, as_tensor
-from gpytorch_kb.kernels.families import KERNELS
+from gpytorch_kb.kernels.families import KERNELS, STATIONARY
 
 WARP = ("stretch", "bend", "growth")
 
@@ -17,7 +17,7 @@ def _member(scales: Scales, given: Mapping[str, Any]) -> Hyperparameters:
     declared, values = declarations(scales), dict(given)
     kernel, warp, calibration = values.pop("kernel"), values.pop("warp", {}), values.pop("calibration", {})
     if isinstance(kernel, str) and kernel not in ("auto", *KERNELS):
-        raise ValueError(f"kernel is {kernel!r}. Use one of {['auto', *KERNELS]}, or a GPyTorch kernel.")
+        raise ValueError(f"kernel is {kernel!r}. Use one of {['auto', *STATIONARY]}, or a GPyTorch kernel.")
     if not isinstance(warp, Mapping) or not isinstance(calibration, Mapping):
         raise ValueError("warp and calibration are dicts. Pass them as model.hyperparameters gives them.")
     values |= {name: value for name, value in warp.items() if as_tensor(value, name).any()}

@@ -27,6 +27,7 @@ from gpytorch_kb.inputs import (
     column_index,
     column_names,
     in_column_order,
+    require_same_order,
 )
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.processes.reduction import reduction
@@ -73,6 +74,8 @@ def build_state(
     dim, device = runs.X.shape[1], runs.X.device
     runs = replace(runs, derivatives=tuple(extra.resolved(dim, names, device) for extra in extras))
     box = None if bounds is None else as_bounds(bounds, dim, names, runs.sites).to(device)
+    if box is not None and names and not column_names(bounds):
+        require_same_order(box, runs.X, "train_X", names)
     own_kernel = kernel(runs.X) if callable(kernel) else None
     if own_kernel and own_kernel.sets_variance:
         given.setdefault("outputscale", 1.0)

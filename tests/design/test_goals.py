@@ -78,3 +78,9 @@ def test_a_fantasy_of_an_adjoint_run_has_its_gradient(outputs):
     if outputs == 1:
         at = points(9, 2, 2)[None].requires_grad_()
         assert torch.autograd.grad(qKnowledgeGradient(model, num_fantasies=8)(at).sum(), at)[0][0, 0].abs().min() > 0
+
+
+def test_a_small_budget_is_not_spent_in_the_corners():
+    start = KnownBoundaryGP(None, None, bounds=unit_box(5))
+    model = sequential_design(start, lambda x: (3 * (x - 0.4)).cosh().sum(1) - 5, 22, goal="minimize")
+    assert model.train_targets.min() < 0.1

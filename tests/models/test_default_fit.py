@@ -224,7 +224,7 @@ def test_a_warm_fit_is_nearly_as_good_for_a_fifth_of_the_likelihoods(average, mo
 def test_the_summary_ranks_the_inputs():
     X = points(30, 3)
     lines = str(fit(X, 2 * X[:, 2] + X[:, 0], [KnownBoundary({0: 0.0}, lambda x: 2 * x[:, 2])])).splitlines()
-    assert lines[0] == "KnownBoundaryGP: 30 runs, 1 boundary, 3 inputs" and "narrower" in lines[-1]
+    assert lines[0] == "KnownBoundaryGP: 30 runs, 1 boundary, 3 inputs" and "without them" in lines[-1]
     first, share, second, *_ = lines[-2].split()[1:]
     assert (first, second) == ("x2", "x0") and abs(int(share.rstrip("%,")) - 80) < 6
     assert "not fitted" in str(KnownBoundaryGP(X, X[:, 0]))
@@ -294,3 +294,10 @@ def test_predictions_just_beyond_the_outermost_run_are_sound():
     X, fresh = maximin_latin_hypercube(problem.bounds, 40), points(2000, problem.bounds, 7)
     model = KnownBoundaryGP(X, problem(X), train_dY=problem.gradient(X)).fit()
     assert error(model, fresh, problem) < 0.003 * problem(fresh).std()
+
+
+def test_the_summary_says_what_a_fit_without_the_boundary_would_give():
+    X = points(14, 2)
+    known, plain = fit(X, function_a(X), A_EDGE), fit(X, function_a(X))
+    stated = float(str(known).split("make the intervals ")[1].split(" times narrower")[0])
+    assert stated == pytest.approx(plain.predict(FRESH).stddev.mean() / known.predict(FRESH).stddev.mean(), rel=0.25)

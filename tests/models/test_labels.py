@@ -170,3 +170,13 @@ def test_a_missing_output_is_refused_by_row(missing):
 def test_times_are_refused_for_want_of_a_unit(inputs):
     with pytest.raises(TypeError, match="no fixed unit"):
         build(inputs, [1.0, 2.0])
+
+
+def test_columns_that_cannot_be_matched_by_name_must_suit_the_bounds():
+    frame = X + np.array([0, 10])
+    with pytest.raises(ValueError, match="b in train_X lies outside its bounds"):
+        build(frame[["b", "a"]], bounds=PAIRS_BOX)
+    unnamed = build(frame.to_numpy(), bounds=PAIRS_BOX)
+    close(unnamed.predict(frame).mean, unnamed.predict(frame.to_numpy()).mean)
+    with pytest.raises(ValueError, match="b in X lies outside its bounds"):
+        unnamed.predict(frame[["b", "a"]])

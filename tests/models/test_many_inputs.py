@@ -88,3 +88,20 @@ def test_the_row_limit_is_on_what_is_left():
     assert len(KnownBoundaryGP(**runs).train_targets) == 24
     with pytest.raises(ValueError, match="24,024 observed"):
         KnownBoundaryGP(**runs, kernel="matern52")
+
+
+def test_a_little_curvature_in_every_input_does_not_hide_the_directions():
+    def truth(X):
+        return ridge(X) + 0.01 * (X - 0.5).square().sum(-1)
+
+    model, new = KnownBoundaryGP(**adjoint(truth, points(24, 150)), bounds=unit_box(150)).fit(), points(200, 150, 1)
+    assert error(model, new, truth) < 0.2 * truth(new).std() and coverage(model, new, truth) > 0.85
+
+
+def test_many_exact_slopes_are_not_taken_for_noise_in_the_values():
+    def truth(X):
+        return 1 / (-2 * X).exp().mean(-1)
+
+    runs = adjoint(truth, points(24, 100))
+    model = KnownBoundaryGP(**runs, bounds=unit_box(100)).fit()
+    close(model.predict(runs["train_X"]).mean, runs["train_Y"], 1e-4)
