@@ -27,14 +27,14 @@ def _guesses(state: ModelState, seed: int) -> Process:
     quantiles = qmc.LatinHypercube(3 * dim, scramble=False, rng=seed).random(GUESSES)
     lengths, stretches, growths = width.new_tensor(ndtri(quantiles)).view(GUESSES, 3, dim).unbind(1)
     values = {
-        "lengthscale": 0.75 * dim**0.5 * width * (0.4 * lengths).exp(),
+        "lengthscale": 0.5 * dim**0.5 * width * (0.4 * lengths).exp(),
         "stretch": pool.log_stretch * (pool.limits == 0) + 2.5 * stretches * ~pool.logged,
-        "growth": 0.7 * growths,
+        "growth": 0.3 * growths,
         "outputscale": one * data.scales.spread**2,
     }
     values |= {"limits": pool.limits} if pool.limits.any() else {}
     values |= (
-        {"departure": 0 * one, "approach": 2 + 0 * width}
+        {"departure": 0 * one, "approach": 3 + 0 * width}
         if pool.has_faces and not any(b.wrt for b in data.layout.given)
         else {}
     )
