@@ -80,9 +80,11 @@ class ModelState(State):
     @property
     def block(self) -> int:
         """How many rows to predict at a time."""
-        return block_size(
-            len(self.data.observations) + self.data.layout.emulated_samples, self.data.projected_coordinates
-        )
+        layout = self.data.layout
+        sites = [sum(len(block.sites) for block in group.blocks) for group in layout.groups]
+        matrices = max([1, *sites])  # A group of boundaries holds about one for each of its sites at a time.
+        observed = len(self.data.observations) + layout.emulated_samples
+        return block_size(matrices * observed, self.data.projected_coordinates)
 
     def hyperparameters(self) -> dict[str, Any]:
         samples = self.surrogates()
