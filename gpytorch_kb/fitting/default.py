@@ -21,7 +21,7 @@ from gpytorch_kb.fitting.hyperparameters import (
     declarations,
     flat_in_root,
 )
-from gpytorch_kb.fitting.noise import noticed, twins
+from gpytorch_kb.fitting.noise import noticed, pays, twins
 from gpytorch_kb.fitting.objective import Likelihood
 from gpytorch_kb.fitting.pool import FitOptions, Pool
 from gpytorch_kb.fitting.search import Candidate, Search
@@ -129,9 +129,7 @@ class _Fit:
             for c in self.starts(search, noises)[1:]
         ]
         noisy = self.contest(search, [self.prepared(search, twin), *others], False, self.evaluations, 1.0)
-        # Among very many slopes, noise absorbs any misfit and is always likelier. So it must also predict better.
-        pays = min(c.left_out for c in noisy) < 0.9 * min(c.left_out for c in found[:count])
-        return noisy if pays or not many else found[:count]
+        return noisy if pays(noisy, found[:count], many) else found[:count]
 
     def kept(self, candidates: list[Candidate], rows: int) -> list[Candidate]:
         if not self.shaped:

@@ -102,6 +102,9 @@ def declarations(scales: Scales) -> dict[str, Hyperparameter]:
         "noise": Hyperparameter(variance, True, (-30, 2), 3.0, start=-6),
         "gradient_noise": Hyperparameter(variance, True, (-30, 4), 3.0, start=-8),
         "sample_noise": Hyperparameter(variance, True, (-30, 2), 3.0, start=-10),
+        # The power of a run's size to which its noise's standard deviation is proportional.
+        # A weaker prior lets one large, exact run pass for noise.
+        "noise_growth": Hyperparameter(one, False, (0, 1), 0.5, lambda z: 6 * z.sum(-1), start=0.3),
         # Of each error that is inferred: its variance, with a prior that is flat in its root. Its lengthscale.
         "error": Hyperparameter(variance.repeat(scales.errors), True, (-16, 1), 2.0, flat_in_root, start=-6),
         "error_length": Hyperparameter(one.repeat(scales.errors), True, (-2, 2), 0.5, StudentT(5, 0.5)),
@@ -253,9 +256,17 @@ class Hyperparameters:
         slack = Slack(values["slack"][..., :1], values["slack"][..., 1:] * width) if "slack" in values else None
         return prior if departure else prior.on_boundaries(data.boundaries, slack, transform)
 
+    def noise_of(self, values: Tensor, scales: Scales) -> Any:
+        """The estimated variance of runs that gave these values."""
+        if "noise_growth" not in self.values:
+            return self.values.get("noise", 0.0)
+        sizes = values.square() / (scales.level**2 + scales.spread**2) + 0.01  # A run near zero still has some.
+        return self.values["noise"] * sizes ** self.values["noise_growth"]
+
     def noise(self, data: TrainingData, observations: Observations) -> Tensor:
         """The `... x N` variances of the rows, in raw units."""
-        noise = torch.where(observations.variance.isnan(), self.values.get("noise", 0.0), observations.variance)
+        unstated = self.noise_of(observations.values, data.scales)
+        noise = torch.where(observations.variance.isnan(), unstated, observations.variance)
         if "gradient_noise" in self.values:
             per_width = observations.from_gradients * observations.floor / (RESOLUTION * data.scales.spread) ** 2
             noise = noise + self.values["gradient_noise"] * per_width

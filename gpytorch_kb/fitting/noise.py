@@ -28,7 +28,10 @@ def twins(pool: Pool, exact: Candidate) -> list[Candidate]:
             level = own.default / own.unit * last.hyper.values["outputscale"]
             if name == "noise":  # Fewer rows have bounded it already, if this GP has been fitted to some.
                 level = level.clamp_max(exact.left_out / 100)
-            found.append(Candidate(last.hyper.updated(**{name: level}), {**last.searched, name: level > 0}))
+            grows = name == "noise" and "shape" in pool.options.free
+            added = ({"noise_growth": pool.declared["noise_growth"].default} if grows else {}) | {name: level}
+            searched = {**last.searched, **{key: value > 0 for key, value in added.items()}}
+            found.append(Candidate(last.hyper.updated(**added), searched))
     return found[1:]
 
 
@@ -52,3 +55,10 @@ def noticed(search: Search, exact: list[Candidate], noisy: list[Candidate]) -> C
         if unresolved and (gain > 7 * GAIN or _share(search, hyper, name) > SHARE):
             best = twin
     return None if best is exact[0] else best
+
+
+def pays(noisy: list[Candidate], exact: list[Candidate], many_slopes: bool) -> bool:
+    """Noise that one GP needs must not leave the best GP far worse. Among many slopes it absorbs any misfit."""
+    if many_slopes:
+        return min(c.left_out for c in noisy) < 0.9 * min(c.left_out for c in exact)
+    return min(c.score for c in noisy) < 2 * min(c.score for c in exact)

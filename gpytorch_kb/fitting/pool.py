@@ -199,6 +199,7 @@ class Pool:
         values = {name: value for name, value in given.values.items() if name not in free and "shape" not in free}
         values |= {name: given.values[name] for name in ("outputscale", "noise") if name in given.values.keys() - free}
         wanted = (free & {"lengthscale", "outputscale"}) | (noises - values.keys())
+        wanted |= {"noise_growth"} if "noise" in wanted and "shape" in free else set()
         wanted |= {name for name in self.declared if name.startswith("kernel.")}
         wanted |= {name for name in self._called_for if name not in values}
         hyper = Hyperparameters(kernel, values | {name: self.declared[name].default for name in wanted}, self.box)

@@ -170,8 +170,13 @@ class ModelState(State):
 
     def run_noise(self) -> Tensor:
         """The variance of each run that has a value."""
-        stated = self.data.runs.variance[~self.data.runs.Y.isnan()]
-        return torch.where(stated.isnan(), self.inferred("noise"), stated) if stated.isnan().any() else stated
+        valued = ~self.data.runs.Y.isnan()
+        if not (stated := self.data.runs.variance[valued]).isnan().any():
+            return stated
+        each = (
+            hyper.weight * hyper.noise_of(self.data.runs.Y[valued], self.data.scales) for hyper in self.stored.read()
+        )
+        return torch.where(stated.isnan(), sum(each), stated)
 
     def _new_noises(self) -> tuple[Tensor, Tensor]:
         return self.inferred("noise").nan_to_num(0.0), self.inferred("gradient_noise")

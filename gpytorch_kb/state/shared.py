@@ -129,7 +129,7 @@ def pooled(
         )
         for hyper in state.stored.read():
             scaled = {name: ratio * hyper.values[name] for name in hyper.values.keys() & {"outputscale", *NOISES}}
-            members.append(replace(hyper.updated(**scaled), weight=1.0))
+            members.append(replace(hyper.updated(**scaled, noise_growth=None), weight=1.0))
     alike = patterns(table, outputs)[0]
     trial = [*batches(table, alike[spread_over(len(alike), 128)], known, lead, members)][0].members
     most = min(MOST_MEMBERS, max(2, KEPT_ENTRIES // max(len(lead.data.observations) * len(outputs), 1)))

@@ -138,6 +138,7 @@ def summary(state: Any) -> str:
             else "inferred"
         )
         noise = f"standard deviation {variance**0.5:.3g}, {source}"
+        noise += "; it grows with the output" * bool(state.inferred("noise_growth") > 0.3)
     lines.append(("noise", noise))
     if relative := (state.inferred("gradient_noise").sqrt() / data.scales.spread).item():
         lines.append(("", f"in the gradients, {relative:.2g} of the output's spread per width of the bounds"))

@@ -301,3 +301,22 @@ def test_the_summary_says_what_a_fit_without_the_boundary_would_give():
     known, plain = fit(X, function_a(X), A_EDGE), fit(X, function_a(X))
     stated = float(str(known).split("make the intervals ")[1].split(" times narrower")[0])
     assert stated == pytest.approx(plain.predict(FRESH).stddev.mean() / known.predict(FRESH).stddev.mean(), rel=0.25)
+
+
+def test_noise_that_grows_with_the_output_is_noticed_as_such(tmp_path):
+    def truth(x):
+        return torch.exp(2 * x[:, 0] + torch.sin(3 * x[:, 1]))
+
+    gains = []
+    for seed in range(4):
+        X = points(70, 2, seed)
+        y = truth(X) * (1 + 0.08 * torch.randn(70, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)))
+        model, uniform = fit(X, y), fit(X, y, train_Yvar=(0.08 * truth(X)).square().mean())
+        gains.append(error(uniform, FRESH, truth) / error(model, FRESH, truth))
+        assert "grows with the output" in str(model)
+    assert math.prod(gains) > 1
+    ratios = model.likelihood.noise.sqrt() / (0.08 * truth(X))
+    assert ratios.min() > 0.5 and ratios.max() < 2.5
+    model.save(tmp_path / "model.pt")
+    for twin in (KnownBoundaryGP.load(tmp_path / "model.pt"), fit(X, y, **model.hyperparameters)):
+        close(twin.predict(FRESH).stddev, model.predict(FRESH).stddev, 1e-7)
