@@ -40,6 +40,10 @@ def few_directions(count):
     return function
 
 
+def mostly_two_directions(X):
+    return few_directions(2)(X) + 0.05 * (4 * X).cos().sum(-1) / X.shape[-1] ** 0.5
+
+
 def gekpls(X, y, slopes, new):
     if X.shape[1] > 200:  # It builds a design of 2 d^3 numbers, which is 16 GB in 1,000 inputs.
         return torch.nan
@@ -74,6 +78,7 @@ def fits():
     for label, function, runs, dim in (
         ("Every input matters", simulator, 30, 30),
         ("Two directions", few_directions(2), 24, 100),
+        ("Two directions, and a little of every input", mostly_two_directions, 24, 150),
         ("Two directions", few_directions(2), 24, 1000),
         ("Four directions", few_directions(4), 24, 1000),
         ("Every input matters", simulator, 24, 1000),
