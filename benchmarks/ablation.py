@@ -25,7 +25,7 @@ def without_member(name):
     return patch.dict(pool.RECIPES, {key: own for key, own in pool.RECIPES.items() if key != name}, clear=True)
 
 
-PATCHES = {f'The member "{name}"': partial(without_member, name) for name in pool.RECIPES} | {
+PATCHES = {f'The member "{name}"': partial(without_member, name) for name in pool.RECIPES if "rotated" not in name} | {
     "The allowance for tuning": partial(patch.object, calibration, "optimism", lambda unknowns, rows: 1.0),
     "Leave-one-out in the weights": partial(patch.object, search, "CHECKED_SHARE", 0),
 }

@@ -101,12 +101,13 @@ def checked_by_runs(search: Search, candidate: Candidate) -> Candidate:
     gaps, variances = (part[rows.run_values] for part in conditioned(search, hyper).left_out(rows.site))
     # A few runs with a large variance would hide a bias in the rest, so nine in ten must also be covered.
     factors = gaps.square().nansum() / variances.nansum(), (gaps.square() / variances).nanquantile(0.9) / 1.645**2
-    factor = max(1.0, *(each.nan_to_num(1.0, 1.0).item() for each in factors))
-    calibration = hyper.calibration._replace(variance_factor=factor * hyper.calibration.variance_factor)
+    factor = max(each.nan_to_num(1.0, 1.0).item() for each in factors)
+    widening = max(1.0, factor * (2 if hyper.rank else 1))  # Main directions come from the run left out, too.
+    calibration = hyper.calibration._replace(variance_factor=widening * hyper.calibration.variance_factor)
     gains = hyper.latent(rows, rows.rows, hyper.output(search.likelihood.data))[1] * torch.ones_like(rows.values)
     left_out = hyper.calibration.variance_factor * (gaps / gains[rows.run_values]).square().nanmean().item() + 1e-300
     hyper = replace(hyper, calibration=calibration)
-    return candidate._replace(hyper=hyper, risk=factor * candidate.risk, left_out=left_out)
+    return candidate._replace(hyper=hyper, risk=max(1.0, factor) * candidate.risk, left_out=left_out)
 
 
 def weighted(candidates: Sequence[Candidate], most: int = MOST_MEMBERS) -> list[Candidate]:
