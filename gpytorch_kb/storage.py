@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+_NUMPY_TEXT: list[Any] = [np.str_().__reduce__()[0], np.dtype, np.dtypes.StrDType]
+"""What rebuilds a NumPy string, which a file in format 1 may hold."""
+
 
 def locate(path: str | os.PathLike) -> Path:
     """The absolute path of a file to be written."""
@@ -41,7 +44,8 @@ def _load(path: Path) -> dict[str, Any]:
         for member in archive.infolist():
             if member.CRC:  # torch does not verify checksums, and can be set to write zeros for them.
                 archive.read(member)
-        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True, mmap=False)
+        with torch.serialization.safe_globals(_NUMPY_TEXT):
+            content = _plain(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True, mmap=False))
         return content if content["format"].startswith("gpytorch_kb") else {}
     return {}
 

@@ -1,5 +1,6 @@
 import enum
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,6 +33,11 @@ def test_saving_over_a_file_keeps_its_mode(mode, tmp_path):
 def test_options_from_numpy_or_an_enum_load(trend, tmp_path):
     edge = [KnownBoundary({np.int64(0): np.float32(0)}, np.float64(0.5))]
     assert_it_loads(model(boundaries=edge, trend=trend, kernel=np.str_("rbf")), tmp_path / "model.pt", edge)
+
+
+def test_a_released_file_that_holds_numpy_text_opens():
+    found = KnownBoundaryGP.load(Path(__file__).parent / "data" / "numpy_text_v1.pt").predict([[0.4]])
+    close(torch.cat([found.mean, found.stddev]), torch.tensor([0.9319528992, 0.0028847951], dtype=torch.float64), 1e-6)
 
 
 def test_numpy_values_load_at_any_depth(tmp_path):
