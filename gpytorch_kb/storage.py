@@ -44,8 +44,9 @@ def _load(path: Path) -> dict[str, Any]:
         for member in archive.infolist():
             if member.CRC:  # torch does not verify checksums, and can be set to write zeros for them.
                 archive.read(member)
-        with torch.serialization.safe_globals(_NUMPY_TEXT):
-            content = _plain(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True, mmap=False))
+        allowed = torch.serialization.get_safe_globals()  # On leaving, torch would remove the user's own too.
+        with torch.serialization.safe_globals([each for each in _NUMPY_TEXT if each not in allowed]):
+            content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True, mmap=False)
         return content if content["format"].startswith("gpytorch_kb") else {}
     return {}
 
@@ -78,4 +79,4 @@ def read(path: str | os.PathLike, kind: str, version: int) -> dict[str, Any]:
         raise ValueError(
             f"{path} has format version {content['version']}, newer than this package's {version}. Upgrade gpytorch_kb."
         )
-    return content
+    return _plain(content)

@@ -40,6 +40,13 @@ def test_a_released_file_that_holds_numpy_text_opens():
     close(torch.cat([found.mean, found.stddev]), torch.tensor([0.9319528992, 0.0028847951], dtype=torch.float64), 1e-6)
 
 
+def test_loading_leaves_what_the_user_has_allowed_torch_to_load(tmp_path):
+    with torch.serialization.safe_globals([np.dtype]):
+        before = set(torch.serialization.get_safe_globals())
+        assert_it_loads(model(), tmp_path / "model.pt")
+        assert set(torch.serialization.get_safe_globals()) == before
+
+
 def test_numpy_values_load_at_any_depth(tmp_path):
     content = {np.str_("a"): [(np.bool_(True), np.float64(0.5)), {np.int32(1): np.array([np.float32(2)])}]}
     storage.write(tmp_path / "file", "gpytorch_kb test", 1, content)
