@@ -8,8 +8,7 @@ from scipy.stats import qmc
 from gpytorch_kb.boundaries import KnownBoundary
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
-from gpytorch_kb.fitting.pool import Pool
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters
 from gpytorch_kb.processes.gaussian import FIT_NUGGET
 from gpytorch_kb.processes.posterior import Posterior, condition
 from gpytorch_kb.processes.process import Process
@@ -22,7 +21,7 @@ GUESSES = 8
 
 def _guesses(state: ModelState, seed: int) -> Process:
     """A batch of GPs that might suit the simulator, given where the runs are, and not what they gave."""
-    data, pool = state.data, Pool(state.data, state.stored.options, declarations(state.data.scales))
+    data, pool = state.data, state.pool()
     width, dim, one = pool.box.diff(dim=0)[0], data.boundaries.dim, pool.box.new_ones(1)
     quantiles = qmc.LatinHypercube(3 * dim, scramble=False, rng=seed).random(GUESSES)
     lengths, stretches, growths = width.new_tensor(ndtri(quantiles)).view(GUESSES, 3, dim).unbind(1)
@@ -51,8 +50,6 @@ def planning_process(source: Any, seed: int) -> Process:
     """A batch of guesses, until the default fit has enough rows to be believed."""
     if not isinstance(source, ModelState) or "shape" not in source.stored.options.free or source.fantasies:
         return source.process()
-    if source.stored.fitted and (source.data.observations.source < 0).sum() >= 2 * source.X.shape[1] + 2:
-        return source.process()
-    return (
-        Stacked([_guesses(source, seed)], [range(GUESSES)]) if len(source.data.observations) < 500 else source.process()
-    )
+    rows = source.data.observations
+    believed = source.stored.fitted and (rows.source < 0).sum() >= 2 * source.X.shape[1] + 2
+    return source.process() if believed or len(rows) >= 500 else Stacked([_guesses(source, seed)], [range(GUESSES)])

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -128,18 +128,12 @@ def sequential_design(
         try:
             runner.run(ledger.entries[len(ledger.having("value", "failure")) : n])
             while (proposed := len(ledger.entries)) < n:
-                finished, count, own_seed = (
-                    ledger.having("value"),
-                    min(batch_size, n - proposed),
-                    seed * 100_003 + proposed,
-                )
-                failed = start.probes.new_tensor([e["x"] for e in ledger.having("failure")]).view(
-                    -1, start.probes.shape[1]
-                )
+                finished, count = ledger.having("value"), min(batch_size, n - proposed)
+                own_seed, dim = seed * 100_003 + proposed, start.probes.shape[1]
+                failed = start.probes.new_tensor([entry["x"] for entry in ledger.having("failure")]).view(-1, dim)
                 if search:
-                    X = search.propose(
-                        start.all_runs(finished), cache(partial(start.quick_refit, finished)), count, failed, own_seed
-                    )
+                    fitted = partial(start.quick_refit, finished)
+                    X = search.propose(start.all_runs(finished), fitted, count, failed, own_seed)
                 else:
                     current = start.quick_refit(finished)
                     gradients = not current.state.data.runs.gradients.isnan().all()

@@ -31,7 +31,7 @@ def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: float)
 
 def whiten(root: Tensor, cross: Tensor) -> Tensor:
     """`cross @ root^-T`. An unbatched factor is never expanded over the batch."""
-    if root.ndim == 2 != cross.ndim:
+    if root.ndim == 2 and cross.ndim != 2:
         return whiten(root, cross.flatten(0, -2) if cross.ndim > 1 else cross[None]).reshape(cross.shape)
     return torch.linalg.solve_triangular(root, cross.mT, upper=False).mT
 

@@ -15,7 +15,8 @@ from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.data.suspects import warn_of_outliers
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.default import estimate
-from gpytorch_kb.fitting.hyperparameters import Hyperparameters
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
+from gpytorch_kb.fitting.pool import Pool
 from gpytorch_kb.kernels.rows import Rows, join
 from gpytorch_kb.processes.average import Average
 from gpytorch_kb.processes.posterior import Posterior
@@ -85,6 +86,10 @@ class ModelState(State):
         matrices = max([1, *sites])  # A group of boundaries holds about one for each of its sites at a time.
         observed = len(self.data.observations) + layout.emulated_samples
         return block_size(matrices * observed, self.data.projected_coordinates)
+
+    def pool(self) -> Pool:
+        """What a fit of these data works from."""
+        return Pool(self.data, self.stored.options, declarations(self.data.scales))
 
     def hyperparameters(self) -> dict[str, Any]:
         samples = self.surrogates()

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
-from gpytorch_kb.fitting.pool import Pool
+from gpytorch_kb.fitting.hyperparameters import Hyperparameters
 from gpytorch_kb.inputs import column_label
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.state.current import ModelState
@@ -79,7 +78,7 @@ def _narrowing(state: ModelState) -> float | None:
         return None
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):  # It is not the user's model.
         plain = state.copy(data=data.without_boundaries()).fitted(warm=False)
-        probes = [Segment(Pool(data, options, declarations(data.scales)).probes[0].points)]
+        probes = [Segment(state.pool().probes[0].points)]
         without, within = (each.process().at(probes).variance.sqrt().mean() for each in (plain, state))
         return (without / within).item()
     return None
@@ -94,7 +93,7 @@ def _of_outputs(state: OutputsState) -> str:
     for outputs, _, own, shared in state.groups[:12]:
         members, noise = own.stored.read(), state.new_noise()[outputs].max().sqrt().item()
         label = f"{state.label(outputs[0])} to {state.label(outputs[-1])}" if shared else state.label(outputs[0])
-        logged = Pool(own.data, own.stored.options, declarations(own.data.scales)).logged
+        logged = own.pool().logged
         text = (
             f"{len(outputs):,} outputs that share {_count(len(members), 'GP')}"
             if shared
@@ -120,7 +119,7 @@ def summary(state: Any) -> str:
     title = f"KnownBoundaryGP: {', '.join(known)}, {_count(dim, 'input')}"
     if state.fantasies or stored.fingerprint() == stored.unestimated:
         return f"{title} ({'with fantasies' if state.fantasies else 'not fitted'})"
-    pool, members = Pool(data, stored.options, declarations(data.scales)), state.members()
+    pool, members = state.pool(), state.members()
     lines = [
         ("GPs" * (not k), f"{m.hyper.weight:4.0%}  {_member(m.hyper, pool.logged)}") for k, m in enumerate(members)
     ]
