@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import released
+import released_2
 import torch
 from helpers import close, points, unit_box
 from oracle import Wave
@@ -127,3 +128,12 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         model.save(path)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", released_2.FUNCTIONS)
+def test_models_of_format_2_predict_as_they_did(name, tmp_path):
+    expected = json.loads((released_2.DATA / "predictions.json").read_text())[name]
+    model = released_2.load(name)
+    model.save(tmp_path / "again")
+    for found in (model, released_2.load(name, tmp_path / "again")):
+        close(released_2.summary(found), expected, 1e-6)
