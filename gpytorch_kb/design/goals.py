@@ -30,20 +30,21 @@ FEW_INPUTS = 8
 
 
 class _Bold(PosteriorTransform):
-    """The signed output, with a third of its standard deviation.
+    """The signed output over its `spread`, with a third of its standard deviation.
 
     Honest intervals from a few runs are so wide in the corners of the box that a search would visit little else.
+    BoTorch rounds variances up to 1e-12, whatever their units, so they must be relative.
     """
 
-    def __init__(self, sign: float) -> None:
+    def __init__(self, sign: float, spread: float) -> None:
         super().__init__()
-        self.sign = sign
+        self.factor = sign / spread
 
     def evaluate(self, Y: Tensor, X: Tensor | None = None) -> Tensor:
-        return self.sign * Y[..., 0]
+        return self.factor * Y[..., 0]
 
     def forward(self, posterior: Any, X: Tensor | None = None) -> GPyTorchPosterior:
-        variance = DiagLinearOperator(posterior.variance[..., 0] / 9)
+        variance = DiagLinearOperator(posterior.variance[..., 0] * (self.factor / 3) ** 2)
         return GPyTorchPosterior(MultivariateNormal(self.evaluate(posterior.mean), variance))
 
 
@@ -88,7 +89,8 @@ class Search(NamedTuple):
     def _improving(self, model: KnownBoundaryGP, centre: Tensor, best: Tensor, taken: Tensor, seed: int) -> Tensor:
         """A point of high expected improvement, or none."""
         box, points = self.box, sobol_points(self.box, CANDIDATES, seed)
-        function = LogExpectedImprovement(model, best, _Bold(self.sign))
+        spread = model.state.data.scales.spread
+        function = LogExpectedImprovement(model, best / spread, _Bold(self.sign, spread))
         pulls = torch.linspace(0.1, 1, CANDIDATES // 4).to(box)[:, None] ** 3
         points = torch.cat([points, centre.clamp(*box).lerp(points[: len(pulls)], pulls)])
         starts = points[function(points[:, None]).topk(RESTARTS).indices]

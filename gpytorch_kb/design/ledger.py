@@ -1,11 +1,12 @@
 """The record of a sequential design: every run proposed, and what came of it."""
 
+import math
 import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain, groupby, takewhile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,45 @@ from gpytorch_kb import storage
 from gpytorch_kb.boundaries import signature
 from gpytorch_kb.inputs import Names
 
-KIND, VERSION = "gpytorch_kb checkpoint", 2
-STREAK = 10
-"""This many failures in a row are put down to the simulator, and not to their inputs."""
+KIND, VERSION = "gpytorch_kb checkpoint", 3
 Entry = dict[str, Any]
-"""Plain numbers and text: `x`, and once the run is over either `value` and `gradient`, or `failure`.
+"""One input and what came of it, as plain numbers and text.
 
-Runs that went to an executor together share a `batch`."""
+| Key | Meaning |
+| --- | --- |
+| `x` | The input |
+| `value` and `gradient`, or `failure` | The outcome of its last try, once that is over |
+| `round` | When that try began. Tries that went to an executor together share a round. |
+| `strikes` | How often it failed again after the simulator had been seen to work |
+| `deaths` | How many of its tries ended with their process |
+| `alone` | Whether its last try had its round to itself |
+"""
+DIED = "It ended its process each time that it was tried."
+
+
+def _from_version_2(entries: list[Entry]) -> list[Entry]:
+    """That format settled a failure once any later run had succeeded, unless it was one of ten in a row."""
+    batches = [entry.pop("batch", place) for place, entry in enumerate(entries)]
+    for entry, batch in zip(entries, batches, strict=True):
+        entry["round"] = batches.index(batch)
+    last_success = max((entry["round"] for entry in entries if "value" in entry), default=-1)
+    for failed, group in groupby(entries, lambda entry: "failure" in entry and "retried" not in entry):
+        streak = list(group)
+        for entry in streak:
+            if failed and len(streak) >= 10:
+                del entry["failure"]
+            elif "failure" in entry and entry["round"] < last_success:
+                entry["strikes"] = math.inf
+    return entries
 
 
 class Ledger:
-    """The entries are in the order in which their runs start. The arguments identify the starting model."""
+    """The entries, in the order proposed. `start`, `names` and `boundaries` identify the starting model."""
 
-    def __init__(self, start: dict[str, Tensor], names: Names, boundaries: Sequence[Any], probes: Tensor) -> None:
+    def __init__(
+        self, start: dict[str, Tensor], names: Names, boundaries: Sequence[Any], probes: Tensor, retries: int
+    ) -> None:
+        self.retries = retries
         self._boundaries, signatures = boundaries, signature.of_boundaries(boundaries, probes)
         self._owner: dict[str, Any] = {"start": start, "names": names, "boundaries": signatures}
         self._path: Path | None = None
@@ -71,32 +98,31 @@ class Ledger:
             if stored.shape != own.shape or not torch.allclose(stored, own, rtol=1e-9, atol=0, equal_nan=True):
                 raise ValueError(f"{title} was started from a model with other runs or bounds. {remedy}")
         signature.recognise(self._boundaries, content["boundaries"], start["bounds"], title, remedy)
-        self.entries = content["entries"]
-        for entry in self._doubtful():
-            entry.pop("failure", None)
-            entry["retried"] = True
+        self.entries = content["entries"] if content["version"] == VERSION else _from_version_2(content["entries"])
+        for entry in self.doubtful:
+            del entry["failure"]
+        for entry in self.entries:
+            if entry.get("deaths", 0) > self.retries and entry["alone"]:
+                entry.update(failure=DIED, strikes=math.inf)
         self.entries = self.having("value", "failure") + self.waiting
 
-    def _doubtful(self) -> list[Entry]:
-        """The failures that may be an outage's: those in a streak, and those that no success has followed."""
-        tail = takewhile(lambda entry: "value" not in entry, reversed(self.entries))
-        doubtful = [entry for entry in chain(tail, *self._streaks()) if "failure" in entry]
-        for last in self.having("value")[-1:] if doubtful else ():  # It cannot vouch for runs that it overlapped.
-            doubtful += [e for e in self.having("failure") if "batch" in e and e["batch"] == last.get("batch")]
-        return doubtful
+    @property
+    def last_success(self) -> int:
+        """The latest round in which the simulator is known to have worked, or -1."""
+        return max((entry["round"] for entry in self.having("value")), default=-1)
 
-    def _streaks(self) -> list[list[Entry]]:
-        """Retries do not count, or inputs that really do fail would stop every resume."""
-        groups = groupby(self.entries, lambda entry: "failure" in entry and "retried" not in entry)
-        return [streak for failed, group in groups if failed and len(streak := list(group)) >= STREAK]
+    @property
+    def due(self) -> list[Entry]:
+        """The failures that are to be tried again, now that a later run has shown that the simulator works."""
+        last_success = self.last_success
+        failures = [entry for entry in self.having("failure") if entry["round"] < last_success]
+        return [entry for entry in failures if entry.get("strikes", 0) < self.retries]
 
-    def require_no_streak(self) -> None:
-        if streaks := self._streaks():
-            raise ValueError(
-                f"All {len(streaks[0])} runs failed in a streak, the first with {streaks[0][0]['failure']} "
-                "The simulator gets a 1 x d tensor and must return a value, or a value and a gradient. A process "
-                "pool must be able to pickle it. Once it works, resuming from a checkpoint retries these runs."
-            )
+    @property
+    def doubtful(self) -> list[Entry]:
+        """The failures that no success has followed. They may be an outage's, and say nothing of their inputs."""
+        last_success = self.last_success
+        return [entry for entry in self.having("failure") if entry["round"] >= last_success and "strikes" not in entry]
 
     def _write(self, path: Path) -> None:
         storage.write(path, KIND, VERSION, self._owner | {"entries": self.entries})
@@ -120,8 +146,23 @@ class Ledger:
         self._save()
         return new
 
-    def record(self, entry: Entry, outcome: Entry) -> None:
-        entry.update(outcome)
+    def begin(self, entries: list[Entry]) -> None:
+        """Note a round before it starts. A process that dies can say nothing, so each try counts as a death for now."""
+        number = 1 + max(entry.get("round", -1) for entry in self.entries)
+        for entry in entries:
+            entry.update(round=number, alone=len(entries) == 1, deaths=entry.get("deaths", 0) + 1)
+        self._save()
+
+    def acquit(self, entry: Entry) -> None:
+        """Take back the death of a try that was only interrupted."""
+        entry["deaths"] -= 1
+
+    def record(self, entry: Entry, outcome: Entry, is_retry: bool) -> None:
+        """`is_retry` says that the entry was `due`, so that a failure counts against its input."""
+        if is_retry and "failure" in outcome:
+            entry["strikes"] = entry.get("strikes", 0) + 1
+        entry.pop("failure", None)
+        entry.update(outcome, deaths=0)
         self._save()
 
     def having(self, *keys: str) -> list[Entry]:

@@ -17,6 +17,9 @@ from tqdm.auto import tqdm
 from gpytorch_kb.design.ledger import Entry, Ledger
 from gpytorch_kb.inputs import Names, as_outputs, as_points, as_tensor, as_values, in_column_order
 
+STREAK = 10
+"""This many failures in a row are put down to the simulator, and not to their inputs."""
+
 
 class Shape(NamedTuple):
     """What the model calls its inputs and outputs. `outputs` is 0 for a model of one output."""
@@ -86,6 +89,8 @@ class Runner:
     ledger: Ledger
     progress: tqdm
     _under_way: dict[Future, Entry] = field(default_factory=dict)
+    _streak: list[Entry] = field(default_factory=list)
+    """The first tries that have failed since the last success."""
 
     def _outcomes(self) -> Iterator[tuple[Entry, Entry]]:
         """Each run as it ends. It stays under way until the caller has dealt with it, so Ctrl-C cannot drop it."""
@@ -104,36 +109,63 @@ class Runner:
             yield entry, outcome
             del self._under_way[future]
 
-    def _collect(self) -> None:
-        for entry, outcome in self._outcomes():
-            if "stop" in outcome:
-                raise outcome["stop"]
-            self.ledger.record(entry, outcome)
-            self.progress.update()
-            if "failure" in outcome:
-                self.progress.set_postfix(failed=len(self.ledger.having("failure")))
-                self.ledger.require_no_streak()
+    def _record(self, entry: Entry, outcome: Entry, is_retry: bool) -> None:
+        self.ledger.record(entry, outcome, is_retry)
+        self.progress.n = len(self.ledger.having("value", "failure"))
+        failed = len(self.ledger.having("failure"))
+        self.progress.set_postfix({"failed": failed} if failed else {})
+
+    def _require_no_streak(self, entry: Entry, is_first_try: bool) -> None:
+        """Retries do not count, or inputs that really do fail would stop every resume."""
+        if "value" in entry:
+            self._streak.clear()
+        elif is_first_try:
+            self._streak.append(entry)
+        if len(self._streak) >= STREAK:
+            raise ValueError(
+                f"All {STREAK} runs failed in a streak, the first with {self._streak[0]['failure']} "
+                "The simulator gets a 1 x d tensor and must return a value, or a value and a gradient. A process "
+                "pool must be able to pickle it. Once it works, resuming from a checkpoint retries these runs."
+            )
 
     def _cancel(self) -> None:
         for future in self._under_way:
             future.cancel()
 
-    def run(self, entries: list[Entry]) -> None:
+    def _run_round(self, entries: list[Entry], retries: list[Entry]) -> None:
         submit: Callable[..., Future] = _submit_here if self.executor is None else self.executor.submit
-        batch = uuid.uuid4().hex
+        first_tries = [entry for entry in entries if "round" not in entry]
+        batch, deaths = uuid.uuid4().hex, []
         try:
+            self.ledger.begin(entries)
             for entry in entries:
-                entry["batch"] = batch if self.executor else uuid.uuid4().hex
                 self._under_way[submit(_attempt, self.simulator, entry["x"], self.shape, batch)] = entry
-                if self.executor is None:
-                    self._collect()
-            self._collect()
+            for entry, outcome in self._outcomes():
+                if "stop" in outcome:
+                    raise outcome["stop"]
+                self._record(entry, outcome, entry in retries)
+                self._require_no_streak(entry, entry in first_tries)
         except BaseException:
             if isinstance(self.executor, ThreadPoolExecutor | ProcessPoolExecutor):  # Dask would cancel started runs.
                 self._cancel()
             for entry, outcome in self._outcomes():  # They are paid for. A second Ctrl-C gives them up.
                 if "value" in outcome:  # What stopped the loop may be what made the others fail.
-                    self.ledger.record(entry, outcome)
+                    self._record(entry, outcome, is_retry=False)
+                elif isinstance(outcome.get("stop"), SystemExit | BrokenExecutor):
+                    deaths.append(entry)
             raise
         finally:
             self._cancel()
+            for entry in entries:
+                if entry.get("deaths") and entry not in deaths:
+                    self.ledger.acquit(entry)
+
+    def run(self, entries: list[Entry]) -> None:
+        """Try each entry once. One that was under way when a process died runs alone, to show whether it did that."""
+        due = self.ledger.due
+        alone = [entry for entry in entries if self.executor is None or entry.get("deaths")]
+        together = [entry for entry in entries if entry not in alone]
+        for entry in alone:
+            self._run_round([entry], due)
+        if together:
+            self._run_round(together, due)

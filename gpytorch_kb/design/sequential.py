@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
@@ -66,6 +67,35 @@ class _Start:
             self.last_fresh = earlier, self.refit(earlier)
         return self.last_fresh[1] if earlier == finished else self.refit(finished, self.last_fresh[1])
 
+    def propose(self, search: Search | None, mc_points: Tensor | None, seed: int, ledger: Ledger, count: int) -> Tensor:
+        """The next `count` inputs, away from those that have failed."""
+        finished, own_seed = ledger.having("value"), seed * 100_003 + len(ledger.entries)
+        failed = self.probes.new_tensor([entry["x"] for entry in ledger.having("failure")])
+        failed = failed.view(-1, self.probes.shape[1])
+        if search:
+            return search.propose(self.all_runs(finished), partial(self.quick_refit, finished), count, failed, own_seed)
+        current = self.quick_refit(finished)
+        gradients = not current.state.data.runs.gradients.isnan().all()
+        return v_optimal(current, count, gradients, mc_points, own_seed, failed)
+
+
+def _finish(runner: Runner, propose: Callable[[Ledger, int], Tensor], n: int, batch_size: int) -> None:
+    """Run until `n` inputs have been tried, and no failure is owed another try."""
+    ledger = runner.ledger
+    runner.run(ledger.waiting[: max(0, n - len(ledger.having("value", "failure")))])
+    last_tries = Counter[int]()
+    while True:
+        batch = ledger.due
+        if (room := min(batch_size - len(batch), n - len(ledger.entries))) > 0:
+            batch += ledger.propose(propose(ledger, room))
+        if not batch and last_tries[ledger.last_success] < ledger.retries:
+            # No run is left to show whether the simulator works, so the last failures are tried again regardless.
+            last_tries[ledger.last_success] += 1
+            batch = ledger.doubtful
+        if not batch:
+            return
+        runner.run(batch)
+
 
 def sequential_design(
     model: KnownBoundaryGP,
@@ -78,11 +108,14 @@ def sequential_design(
     goal: str = "emulate",
     mc_points: ArrayLike = None,
     seed: int = 0,
+    retries: int = 1,
 ) -> KnownBoundaryGP:
     """Spend `n` simulator runs in batches, refitting after each, and return a new, fitted model.
 
-    A run that raises or returns NaN counts towards `n`, is named in a warning, and is not proposed
-    again. Whatever stops the loop (Ctrl-C, an error, ten failures in a row), runs under way are awaited.
+    A run that raises or returns NaN is tried again once a later run has succeeded. If it still fails, it is named in
+    a warning and avoided. Either way it counts once towards `n`.
+
+    Whatever stops the loop (Ctrl-C, an error, ten failures in a row), runs under way are awaited.
     Then, with a checkpoint, the cause is raised; without one, the model so far is returned with a warning.
 
     Args:
@@ -93,11 +126,12 @@ def sequential_design(
         batch_size: The runs proposed at a time.
         executor: Any `concurrent.futures` executor, such as a process pool or Dask's `client.get_executor()`.
         checkpoint: A file that gets each run as it finishes. The same call then resumes from it, and retries
-            the runs that were interrupted or that failed in a streak.
+            the runs that were interrupted or that no success has followed.
         goal: "emulate" chooses V-optimal runs. "minimize" and "maximize" choose by expected improvement over the best
             run or exact boundary value, and within a trust region once runs return gradients.
         mc_points: As for `v_optimal`.
         seed: Seeds the designs.
+        retries: How many more tries a run gets if it fails, or if it ends its process.
 
     Example:
         >>> empty = KnownBoundaryGP(None, None, bounds=[[0.0], [3.0]])
@@ -119,26 +153,14 @@ def sequential_design(
         mc_points = as_points(mc_points, "mc_points", model.bounds.shape[1], model.input_names)
     start, shape = _Start(model), Shape(model.input_names, sum(model.state.output_shape), model.output_names)
     search = None if goal == "emulate" else Search.of(model, goal, as_count(seed, "seed", least=0))
-    ledger = Ledger(start.numbers, model.input_names, model.boundaries, start.probes)
+    ledger = Ledger(start.numbers, model.input_names, model.boundaries, start.probes, as_count(retries, "retries", 0))
     with (
         ledger.kept_in(checkpoint),
         tqdm(total=n, initial=len(ledger.having("value", "failure")), unit="run") as progress,
     ):
         runner = Runner(simulator, executor, shape, start.check, ledger, progress)
         try:
-            runner.run(ledger.entries[len(ledger.having("value", "failure")) : n])
-            while (proposed := len(ledger.entries)) < n:
-                finished, count = ledger.having("value"), min(batch_size, n - proposed)
-                own_seed, dim = seed * 100_003 + proposed, start.probes.shape[1]
-                failed = start.probes.new_tensor([entry["x"] for entry in ledger.having("failure")]).view(-1, dim)
-                if search:
-                    fitted = partial(start.quick_refit, finished)
-                    X = search.propose(start.all_runs(finished), fitted, count, failed, own_seed)
-                else:
-                    current = start.quick_refit(finished)
-                    gradients = not current.state.data.runs.gradients.isnan().all()
-                    X = v_optimal(current, count, gradients, mc_points, own_seed, failed)
-                runner.run(ledger.propose(X))
+            _finish(runner, partial(start.propose, search, mc_points, seed), n, batch_size)
         except BaseException as reason:
             if ledger.secure():
                 raise

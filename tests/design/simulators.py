@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,6 +26,17 @@ def logged(log, fatal_call, x):
     with log.open("a") as file:
         print(x[0].tolist(), file=file)
     return smooth(x)
+
+
+def _fatal(point, x):
+    if torch.allclose(x[0], x.new_tensor(point), atol=1e-3):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return smooth(x)
+
+
+def fatal_at(point):
+    """A simulator that kills its process at one input."""
+    return partial(_fatal, point)
 
 
 def traced(x):

@@ -113,7 +113,7 @@ def test_a_format_1_checkpoint_migrates(path):
     close(model.train_inputs[0][3:], old[[0, 2, 3, 4, 5]], 0)
     close(model.train_targets, released.WAVE(model.train_inputs[0]))
     close(model.predict_gradient(old[2:3]).mean, released.WAVE.gradient(old[2:3]), 1e-5)
-    assert torch.load(path)["version"] == 2
+    assert torch.load(path)["version"] == 3
     unbounded = KnownBoundaryGP(released.X[:3], released.WAVE(released.X[:3]), **FIXED)
     with pytest.raises(ValueError, match="was not passed"):
         resume(6, path, unbounded)

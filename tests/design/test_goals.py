@@ -24,10 +24,10 @@ def empty(boundaries=(), bounds=BOX):
     return KnownBoundaryGP(None, None, boundaries, bounds=bounds, kernel="rbf")
 
 
-@pytest.mark.parametrize(("goal", "sign", "batch"), [("minimize", 1, 1), ("maximize", -1, 3)])
+@pytest.mark.parametrize(("goal", "sign", "batch"), [("minimize", 1, 1), ("maximize", -1, 3), ("minimize", 1e-9, 1)])
 def test_it_finds_the_optimum_in_any_units(goal, sign, batch):
     model = sequential_design(empty(), lambda x: sign * bowl(x), 16, batch, goal=goal)
-    assert (sign * model.train_targets).min() < 7.002 and len(model.train_inputs[0].unique(dim=0)) == 16
+    assert (model.train_targets / sign).min() < 7.002 and len(model.train_inputs[0].unique(dim=0)) == 16
 
 
 def test_it_pays_for_no_run_beside_a_boundary_that_holds_the_optimum():
