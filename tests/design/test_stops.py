@@ -228,7 +228,7 @@ def test_an_outage_at_the_end_is_retried_until_it_is_over(path):
 def test_inputs_that_really_fail_in_a_streak_do_not_block_the_resume(path):
     with pytest.raises(ValueError, match="streak"):
         loop(OUTAGE, 12, 12, None, path)
-    assert len(loop(scripted(*[OUTAGE] * 10, smooth), 12, 12, None, path).train_targets) == 2
+    assert len(loop(scripted(*[OUTAGE] * 10, smooth, smooth, OUTAGE), 12, 12, None, path).train_targets) == 2
     assert resume(12, path) == (2, [])
 
 
