@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from botorch.acquisition import qLogNoisyExpectedImprovement
 from helpers import A_EDGE, close, coverage, error, function_a, function_b, points, unit_box
 
-from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
+from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP, optimize
 from gpytorch_kb.design import maximin_latin_hypercube
 from gpytorch_kb.diagnostics import leave_one_out
 from gpytorch_kb.fitting.objective import Likelihood
@@ -224,8 +225,8 @@ def test_a_warm_fit_is_nearly_as_good_for_a_fifth_of_the_likelihoods(average, mo
 def test_the_summary_ranks_the_inputs():
     X = points(30, 3)
     lines = str(fit(X, 2 * X[:, 2] + X[:, 0], [KnownBoundary({0: 0.0}, lambda x: 2 * x[:, 2])])).splitlines()
-    assert lines[0] == "KnownBoundaryGP: 30 runs, 1 boundary, 3 inputs" and "without them" in lines[-1]
-    first, share, second, *_ = lines[-2].split()[1:]
+    assert lines[0] == "KnownBoundaryGP: 30 runs, 1 boundary, 3 inputs"
+    first, share, second, *_ = lines[-1].split()[1:]
     assert (first, second) == ("x2", "x0") and abs(int(share.rstrip("%,")) - 80) < 6
     assert "not fitted" in str(KnownBoundaryGP(X, X[:, 0]))
 
@@ -296,11 +297,44 @@ def test_predictions_just_beyond_the_outermost_run_are_sound():
     assert error(model, fresh, problem) < 0.003 * problem(fresh).std()
 
 
-def test_the_summary_says_what_a_fit_without_the_boundary_would_give():
+def test_the_summary_makes_no_fit_and_no_claim_for_the_boundary(monkeypatch):
     X = points(14, 2)
-    known, plain = fit(X, function_a(X), A_EDGE), fit(X, function_a(X))
-    stated = float(str(known).split("make the intervals ")[1].split(" times narrower")[0])
-    assert stated == pytest.approx(plain.predict(FRESH).stddev.mean() / known.predict(FRESH).stddev.mean(), rel=0.25)
+    model = fit(X, function_a(X), A_EDGE)
+    monkeypatch.setattr(optimize, "fmin_l_bfgs_b_batched", lambda *arguments, **options: pytest.fail("It fitted."))
+    assert "GPs" in repr(model) and "narrower" not in repr(model)
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_one_run_behind_a_front_is_no_failure_code(flipped):
+    for width in (0.003, 0.01, 0.02):
+        X = points(20, 2)
+        y = torch.erfc((X[:, 0] - X[:, 0].sort().values[:2].mean()) / width)
+        fit(X, 2 - y if flipped else y, kernel="rbf")
+
+
+@pytest.mark.parametrize("boundary", [KnownBoundary({0: math.inf}, 0.0), KnownBoundary({0: 0.0}, 1.02, error="infer")])
+def test_one_gp_is_rebuilt_with_its_calibration(boundary):
+    X = 3 * points(12, 2)
+    y = 1 / (1 + X[:, 0] * (1 + X[:, 1]))
+    model = KnownBoundaryGP(X, y, [boundary], kernel="matern52").fit()
+    twin = KnownBoundaryGP(X, y, [boundary], **model.hyperparameters)
+    close(twin.predict(FRESH).stddev, model.predict(FRESH).stddev, 0, 1e-6)
+
+
+@pytest.mark.parametrize("seed", [4, 6, 7])
+@pytest.mark.filterwarnings("error:A not p.d.")
+def test_a_point_s_variance_is_its_own(seed):
+    def bowl(x):
+        return (x[:, 0] - 0.3) ** 2 + (x[:, 1] - 0.6) ** 2
+
+    X = maximin_latin_hypercube(unit_box(2), 7, seed)
+    X[4:] = X.new_tensor([0.3, 0.6]) + 1e-3 * torch.randn(3, 2, generator=torch.manual_seed(seed)).double()
+    model = fit(X, bowl(X), [KnownBoundary({0: 0.0}, bowl)])
+    alone = model.posterior(X[:, None]).variance.flatten()
+    close(model.posterior(X).variance.flatten(), alone, 0, 0.2)
+    assert alone.sqrt().max() < 0.003
+    assert qLogNoisyExpectedImprovement(model, X)(FRESH[:20].view(10, 2, 2)).isfinite().all()
 
 
 def test_noise_that_grows_with_the_output_is_noticed_as_such(tmp_path):
