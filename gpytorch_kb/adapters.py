@@ -19,6 +19,7 @@ from gpytorch_kb.inputs import (
     as_values,
     column_index,
     in_column_order,
+    require_unambiguous,
 )
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.processes.prediction import Prediction
@@ -69,7 +70,7 @@ def describe_some(model: Any) -> Description:
         and (count := model.num_outputs) > PLANNED_OUTPUTS
         and not model.state.fantasies
     ):
-        model = model.subset_output([(2 * k + 1) * count // (2 * PLANNED_OUTPUTS) for k in range(PLANNED_OUTPUTS)])
+        model = model.at_places([(2 * k + 1) * count // (2 * PLANNED_OUTPUTS) for k in range(PLANNED_OUTPUTS)])
     return describe(model)
 
 
@@ -79,7 +80,8 @@ def describe_one(model: Any, output: Column | None, bounds: ArrayLike = None) ->
         return found
     if output is None:
         raise ValueError(f"The model has {model.num_outputs} outputs. Choose one with output=, by index or name.")
-    own, index = describe(model.subset_output([output]), found.bounds), output_index(model, output)
+    index = output_index(model, output)
+    own = describe(model.at_places([index]), found.bounds)
 
     def predict(*args: Any, **options: Any) -> Prediction:
         prediction = own.predict(*args, **options)
@@ -90,6 +92,7 @@ def describe_one(model: Any, output: Column | None, bounds: ArrayLike = None) ->
 
 
 def output_index(model: KnownBoundaryGP, output: Column) -> int:
+    require_unambiguous([output], "output", model.output_names)
     return column_index(output, "output", model.num_outputs, model.output_names, "outputs")
 
 
@@ -105,6 +108,10 @@ class Outputs:
         """The `m x k` means and variances."""
         each = [part.predict(part.points(X, "X")) for part in self.parts]
         return torch.column_stack([own.mean for own in each]), torch.column_stack([own.variance for own in each])
+
+    def noise(self) -> Tensor:
+        """The `k` variances of a further run."""
+        return torch.cat([part.source.new_noise().flatten() for part in self.parts])
 
     def in_order(self, data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
         """One number for each output, matched by name if both have names."""

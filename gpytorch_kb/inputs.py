@@ -198,6 +198,11 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
+def as_list(items: Any) -> list[Any]:
+    """One object or any number of them, as a list. An array, which is usually a mistake here, counts as one."""
+    return list(items) if isinstance(items, Iterable) and not hasattr(items, "shape") else [items]
+
+
 def as_columns(columns: Column | Iterable[Column], name: str) -> tuple[Column, ...]:
     """One column or several, as a tuple of indices and names."""
     listed = columns.tolist() if hasattr(columns, "tolist") else columns
@@ -223,6 +228,18 @@ def column_index(
     if dim is not None and column >= dim:
         raise ValueError(f"{name} names column {column}, but the {of} have {dim} columns. Use 0 to {dim - 1}.")
     return column
+
+
+def require_unambiguous(columns: Iterable[Column], name: str, names: Names) -> None:
+    """Refuse whole numbers that are the columns' names as well, and would then mean other columns."""
+    numbers = [column for column in columns if not isinstance(column, str)]
+    if not (names and numbers and all(str(number) in names for number in numbers)):
+        return
+    if [names.index(str(number)) for number in numbers] != numbers:
+        raise ValueError(
+            f"{name} gives {numbers}, which may be places or names, since the columns are named {list(names)}. Give "
+            f"the names of those that you mean as text, such as {str(numbers[0])!r}."
+        )
 
 
 def as_wrt(wrt: Column | Iterable[Column], dim: int | None, names: Names = None) -> Wrt:

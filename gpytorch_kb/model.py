@@ -13,7 +13,19 @@ from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.data.runs import Derivatives
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.own_kernel import GivenKernel
-from gpytorch_kb.inputs import ArrayLike, Column, Names, Wrt, as_points, as_wrt, column_names, require_same_order
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Column,
+    Names,
+    Wrt,
+    as_columns,
+    as_list,
+    as_points,
+    as_wrt,
+    column_names,
+    require_same_order,
+    require_unambiguous,
+)
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.prediction import Prediction, predict
@@ -80,6 +92,8 @@ class KnownBoundaryGP(ExactModel):
         outputscale: float | None = None,
         **learnt: Any,
     ) -> None:
+        boundaries, derivatives = as_list(boundaries), as_list(derivatives)
+        log_inputs = list(log_inputs) if isinstance(log_inputs, Iterator) else log_inputs
         options = {"bounds": bounds, "derivatives": derivatives, "kernel": kernel, "trend": trend, **learnt}
         options |= {"log_inputs": log_inputs, "log_output": log_output, "average": average}
         options |= {"lengthscale": lengthscale, "outputscale": outputscale}
@@ -88,7 +102,6 @@ class KnownBoundaryGP(ExactModel):
             super().__init__([type(self)(boundaries=boundaries, **fold, **options) for fold in folds])
             return
         options["kernel"] = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else str(kernel)
-        boundaries = list(boundaries) if isinstance(boundaries, Iterator) else boundaries
         count, names = output_count(train_Y, boundaries, bounds if train_dY is None else None)
         if count > 1:
             given = train_X, train_Y, train_Yvar, train_dY
@@ -97,6 +110,16 @@ class KnownBoundaryGP(ExactModel):
             super().__init__(
                 build_state(train_X, train_Y, boundaries, train_Yvar=train_Yvar, train_dY=train_dY, **options)
             )
+        self._require_unambiguous(boundaries, derivatives, log_inputs)
+
+    def _require_unambiguous(self, boundaries: list[Any], derivatives: list[Derivatives], log_inputs: Any) -> None:
+        for known in boundaries:
+            require_unambiguous(known.outputs or (), f"outputs= in {known}", self.output_names)
+            if isinstance(known, KnownBoundary):
+                require_unambiguous(known.fixed, f"{known}", self.input_names)
+        for extra in derivatives:
+            require_unambiguous(extra.wrt, "The derivatives' wrt", self.input_names)
+        require_unambiguous(as_columns(log_inputs, "log_inputs"), "log_inputs", self.input_names)
 
     @property
     def bounds(self) -> Tensor:
@@ -176,6 +199,7 @@ class KnownBoundaryGP(ExactModel):
             A `Prediction` of `m` detached values, or `m x k`. Use `posterior` for autograd.
         """
         state = self.state
+        require_unambiguous(wrt := as_columns(wrt, "wrt"), "wrt", state.data.names)
         wrt = as_wrt(wrt, state.data.boundaries.dim, state.data.names)
         found = self._predict(X, [wrt], full_cov)
         variance, covariance = found.variance[..., 0], found.covariance

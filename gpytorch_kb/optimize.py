@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Collection
-from functools import cache, wraps
+from functools import cached_property, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -29,9 +30,34 @@ def outside_inference_mode(function: Callable[Arguments, Result]) -> Callable[Ar
     return wrapped
 
 
-@cache
-def _scipy_threads() -> Any:
-    return ThreadpoolController().select(internal_api="openblas")
+class _OneBlasThread:
+    """Holds OpenBLAS to one thread while any search runs, since its idle threads would spin on torch's cores.
+
+    The limit belongs to the process, so the first search to start sets it and the last to end lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._searches = 0
+
+    @cached_property
+    def _libraries(self) -> ThreadpoolController:
+        return ThreadpoolController().select(internal_api="openblas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._searches:
+                self._limit = self._libraries.limit(limits=1)
+            self._searches += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._searches -= 1
+            if not self._searches:
+                self._limit.restore_original_limits()
+
+
+_ONE_BLAS_THREAD = _OneBlasThread()
 
 
 class _Converged(Exception):
@@ -101,7 +127,6 @@ def minimize(
 
     limits = np.stack([np.broadcast_to(limit, starts.shape[1]) for limit in (lower, upper)], 1).tolist()
     options: dict[str, Any] = {"maxcor": 30, "factr": 0, "pgtol": 1e-10, "pass_batch_indices": True}
-    # SciPy's idle threads would spin on torch's cores.
-    with _scipy_threads().limit(limits=1), contextlib.suppress(_Converged):
+    with _ONE_BLAS_THREAD, contextlib.suppress(_Converged):
         fmin_l_bfgs_b_batched(values_and_gradients, starts.cpu().numpy(), limits, **options)
     return results()

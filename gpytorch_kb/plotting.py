@@ -29,6 +29,7 @@ from gpytorch_kb.inputs import (
     as_wrt,
     column_index,
     column_label,
+    require_unambiguous,
 )
 from gpytorch_kb.model import KnownBoundaryGP
 
@@ -48,7 +49,8 @@ def _panels(axes: Sequence[Axes] | Axes | None, count: int) -> list[Axes]:
 
 
 def _indices(columns: Iterable[Column] | Column, count: int, found: Description) -> list[int]:
-    indices = [column_index(c, "The plot", found.X.shape[1], found.names) for c in as_columns(columns, "The plot")]
+    require_unambiguous(columns := as_columns(columns, "The plot"), "The plot", found.names)
+    indices = [column_index(column, "The plot", found.X.shape[1], found.names) for column in columns]
     if len(set(indices)) != count or len(indices) != count:
         raise ValueError(f"This plot needs {count} different columns, not {columns!r}.")
     return indices
@@ -332,6 +334,7 @@ def plot_indices(indices: SobolIndices, output: Column = 0, ax: Axes | None = No
         4
     """
     (ax,), dim = _panels(ax, 1), indices.first.mean.shape[-1]
+    require_unambiguous([output], "output", indices.output_names)
     row = column_index(output, "output", indices.first.mean.numel() // dim, indices.output_names, "outputs")
     for shift, label, own in ((-0.2, "First order", indices.first), (0.2, "Total", indices.total)):
         mean, lower, upper = (part.view(-1, dim)[row].cpu() for part in (own.mean, *own.interval()))

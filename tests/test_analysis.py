@@ -125,3 +125,31 @@ def test_each_output_has_its_indices_and_fewer_runs_widen_them(count):
     close(fine.total.mean, (slopes.square() / slopes.square().sum(0)).T, 0.02)
     assert rough.total.draws.std(0).mean() > 3 * fine.total.draws.std(0).mean() and state.equal(torch.get_rng_state())
     assert "y1: x0" in str(fine)
+
+
+def test_a_noisy_observation_does_not_rule_out_its_own_input():
+    X, fresh = points(150, 1), points(100, 1, 1)
+    model = KnownBoundaryGP(X, 3 * X[:, 0] + 0.1 * torch.randn(150), train_Yvar="infer").fit()
+    observations = 3 * fresh[:, 0] + 0.1 * torch.randn(100)
+
+    def ruled_out(**options):
+        matches = (HistoryMatch(observed, 0.01**2, **options).add_wave(model) for observed in observations)
+        return sum(match.implausibility(x).item() > 3 for match, x in zip(matches, fresh, strict=True))
+
+    assert ruled_out() <= 2 and ruled_out(simulator_noise=False) > 20
+
+
+def test_the_joint_test_forgives_one_output_too():
+    X, true = points(12, 1), torch.tensor([[0.4]], dtype=torch.float64)
+    model = KnownBoundaryGP(X, X * X.new_tensor([1, 2, 3]), kernel="rbf").fit()
+    covariance = 1e-4 * (torch.eye(3, dtype=torch.float64) + 0.01)
+    one_bad, two_bad = [0.4, 0.8, 5.0], [0.4, 2.0, 5.0]
+    assert HistoryMatch(one_bad, covariance, nth=2).add_wave(model).implausibility(true) < 1
+    assert HistoryMatch(one_bad, covariance).add_wave(model).implausibility(true) > 3
+    assert HistoryMatch(two_bad, covariance, nth=2).add_wave(model).implausibility(true) > 3
+
+
+def test_a_wave_with_too_few_outputs_to_forgive_one_is_refused():
+    X = points(8, 1)
+    with pytest.raises(ValueError, match="could rule out nothing"):
+        HistoryMatch({"u": 0.4, "v": 0.8}, 1e-4, nth=2).add_wave(KnownBoundaryGP(X, {"u": X[:, 0]}).fit())

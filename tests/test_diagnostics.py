@@ -114,3 +114,33 @@ def test_implausibility_and_the_next_wave():
     )
     with pytest.raises(ValueError, match="observed"):
         implausibility(ModelListGP(first, second), many, 1.0)
+
+
+def _validated(errors, fresh):
+    """Errors that are given in units of the stated deviation."""
+    model = KnownBoundaryGP(
+        X, 30 * WAVE(X), lengthscale=0.4, outputscale=1e-4, train_Yvar=1.0, trend=lambda x: 30 * WAVE(x)
+    )
+    return validate(model, fresh, model.predict(fresh).mean + errors)
+
+
+def test_the_verdict_sees_tails():
+    fresh, errors = points(400, 2, 1), 0.9 * torch.randn(400, dtype=torch.float64)
+    assert _validated(errors, fresh).verdict.startswith("Consistent")
+    errors[:11] = 5.5
+    assert _validated(errors, fresh).verdict.startswith("Overconfident: 11 of the 400 errors are over 5")
+
+
+def test_the_verdict_sees_regions():
+    fresh = points(400, 2, 1)
+    report = _validated(torch.randn(400).clamp(-2.3, 2.3) * torch.where(fresh[:, 1] > 0.8, 2.1, 0.5), fresh)
+    assert report.coverage > 0.9 and report.verdict.startswith(
+        "Overconfident: of the fifth of the points with the highest x1"
+    )
+
+
+def test_implausibility_counts_the_model_s_noise():
+    model = KnownBoundaryGP(X, WAVE(X), train_Yvar=0.04, **FIXED)
+    found = model.predict(NEW)
+    close(implausibility(model, NEW, 0.3), (found.mean - 0.3).abs() / (found.variance + 0.04).sqrt())
+    close(implausibility(model, NEW, 0.3, simulator_noise=False), (found.mean - 0.3).abs() / found.stddev)

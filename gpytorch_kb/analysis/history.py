@@ -22,6 +22,14 @@ CAUTION = 2.5
 MOST_CORRELATED = 500
 
 
+def _without_worst(gaps: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """The `m x k` gaps and their covariances, each without the output that adds most to its Mahalanobis distance."""
+    precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+    added = (precision @ gaps[..., None])[..., 0].square() / precision.diagonal(dim1=1, dim2=2)
+    kept = added.argsort(1)[:, :-1]
+    return gaps.gather(1, kept), covariance.take_along_dim(kept[:, :, None], 1).take_along_dim(kept[:, None, :], 2)
+
+
 class _Wave:
     def __init__(self, model: Any, match: HistoryMatch) -> None:
         self.outputs, self.nth, self.cutoff = Outputs(model), match.nth, match.cutoff
@@ -40,11 +48,19 @@ class _Wave:
         self.used = [k for k, place in enumerate(places) if place >= 0 and not match.observed[place].isnan()]
         if not self.used:
             raise ValueError(f"None of the model's outputs was observed. They are {names or count}.")
+        if len(self.used) < self.nth:
+            raise ValueError(
+                f"nth={self.nth} forgives {self.nth - 1} of a wave's outputs, but only {len(self.used)} of this "
+                "model's were observed, so it could rule out nothing. Give the wave more outputs, as in a ModelListGP."
+            )
         self.columns: Any = slice(None)
         own = [places[k] for k in self.used]
         self.observed, variance = match.observed[own].to(like), match.variance
-        self.stddev = (variance.diagonal() if variance.ndim == 2 else variance)[own].sqrt().to(like)
-        self.covariance: Any = variance[own][:, own].to(like) if variance.ndim == 2 and len(own) > 1 else None
+        noise = self.outputs.noise()[self.used] if match.simulator_noise else like.new_zeros(len(own))
+        self.stddev = ((variance.diagonal() if variance.ndim == 2 else variance)[own].to(like) + noise).sqrt()
+        self.covariance: Any = None
+        if variance.ndim == 2 and len(own) > self.nth:
+            self.covariance = variance[own][:, own].to(like) + noise.diag()
 
     def moments(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The `m x k` gaps from the observations, and the emulator's standard deviations."""
@@ -55,11 +71,13 @@ class _Wave:
         return gaps.abs() / (self.stddev + CAUTION / self.cutoff * stddev)
 
     def _joint(self, gaps: Tensor, stddev: Tensor) -> Tensor:
-        """The Mahalanobis distance as a normal score, by Wilson and Hilferty's cube root."""
+        """The Mahalanobis distance of all but the forgiven outputs, as a normal score by Wilson and Hilferty's rule."""
         count = len(self.used)
         # However the emulator's errors are correlated, their covariance is below k times its diagonal.
         total = self.covariance + torch.diag_embed(count * stddev.square() + 1e-10 * self.stddev.square())
-        root = torch.linalg.cholesky(total)
+        for _ in range(self.nth - 1):
+            gaps, total = _without_worst(gaps, total)
+        root, count = torch.linalg.cholesky(total), gaps.shape[1]
         squares = torch.linalg.solve_triangular(root, gaps[..., None], upper=False).square().mean((1, 2))
         return (squares ** (1 / 3) - 1 + 2 / (9 * count)) / math.sqrt(2 / (9 * count))
 
@@ -67,7 +85,7 @@ class _Wave:
         found, width = [], self.outputs.count if self.covariance is None else self.outputs.count**2
         for block in X.split(max(1, 4_000_000 // width)):
             moments = self.moments(block)
-            largest = self.by_output(*moments).topk(min(self.nth, len(self.used))).values[:, -1]
+            largest = self.by_output(*moments).topk(self.nth).values[:, -1]
             found.append(largest if self.covariance is None else largest.maximum(self._joint(*moments)))
         return torch.cat(found)
 
@@ -98,14 +116,17 @@ class HistoryMatch:
     """The inputs at which the simulator may still match some observations, after one or more waves of emulators.
 
     An output's implausibility is `|mean - observed| / (s + 2.5 e / cutoff)`, where `s` is the standard deviation that
-    `variance` gives, and `e` the emulator's. So an input goes only if it would with the emulator 2.5 `e` out.
+    `variance` and any noise give, and `e` the emulator's. So an input goes only if it would with the emulator 2.5 `e`
+    out.
 
     Args:
         observed: The `k` measurements, by place or by the outputs' names. NaN marks one that was not made.
         variance: Of the observation's error plus the simulator's discrepancy: a number, `k` of them, or a `k x k`
             covariance, which adds a joint test.
         cutoff: Inputs above this implausibility are ruled out.
-        nth: 2 judges by the second-largest implausibility, which forgives one bad output.
+        nth: 2 judges by the second-largest implausibility, which forgives one bad output in each wave.
+        simulator_noise: Whether an observation is like one run of a noisy simulator, so that the model's noise adds to
+            `variance`. False matches the simulator's mean.
 
     Example:
         >>> from gpytorch_kb import KnownBoundaryGP
@@ -115,7 +136,10 @@ class HistoryMatch:
         (0.3, torch.Size([5, 1]))
     """
 
-    def __init__(self, observed: ArrayLike, variance: ArrayLike, cutoff: float = 3.0, nth: int = 1) -> None:
+    def __init__(
+        self, observed: ArrayLike, variance: ArrayLike, cutoff: float = 3.0, nth: int = 1, simulator_noise: bool = True
+    ) -> None:
+        self.simulator_noise = simulator_noise
         self.output_names = column_names(observed) or column_names([observed])
         observed = list(observed.values()) if isinstance(observed, dict) else observed
         self.observed = torch.atleast_1d(as_tensor(observed, "observed", allow_nan=True).squeeze())
@@ -133,7 +157,7 @@ class HistoryMatch:
             model: A GP of the outputs, or a `ModelListGP`. If both name them, it may have only some.
         """
         wave = _Wave(
-            model.subset_output(range(model.num_outputs)) if hasattr(model, "state") else copy.deepcopy(model), self
+            model.at_places(range(model.num_outputs)) if hasattr(model, "state") else copy.deepcopy(model), self
         )
         own = wave.outputs.parts[0]
         if not self._waves:

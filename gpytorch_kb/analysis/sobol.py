@@ -105,7 +105,7 @@ def sobol_indices(model: Any, seed: int = 0, bounds: ArrayLike = None, n: int = 
     with torch.random.fork_rng():
         torch.manual_seed(as_count(seed, "seed", least=0))
         for outputs in torch.arange(getattr(model, "num_outputs", 1)).split(OUTPUTS_AT_ONCE):
-            part, random = model.subset_output(outputs) if found.several else model, np.random.default_rng(seed)
+            part, random = model.at_places(outputs.tolist()) if found.several else model, np.random.default_rng(seed)
             each.append(np.concatenate([_round(part, found, n, random) for _ in range(ROUNDS)], 1))
     draws = found.bounds.new_tensor(np.concatenate(each, 2))
     if hasattr(model, "state") and len(Y := model.train_targets.view(-1, draws.shape[2])) > 1:

@@ -21,6 +21,7 @@ from gpytorch_kb.inputs import (
     as_bounds,
     as_columns,
     as_count,
+    as_list,
     as_tensor,
     column_index,
     column_names,
@@ -209,8 +210,7 @@ class KnownBoundary(Knowledge):
 def resolve_boundaries(boundaries: Any, dim: int | None, names: Names = None) -> tuple[Any, ...]:
     """Copies of the boundaries and samples, with columns as sorted indices and nothing remembered."""
     resolved: list[Any] = []
-    is_list = isinstance(boundaries, Iterable) and not hasattr(boundaries, "shape")
-    for number, boundary in enumerate(boundaries if is_list else [boundaries]):
+    for number, boundary in enumerate(as_list(boundaries)):
         if isinstance(boundary, BoundarySamples):
             resolved.append(boundary.resolved(dim, names))
         elif isinstance(boundary, KnownBoundary):

@@ -158,7 +158,15 @@ class Observations:
         return posterior if 1 < len(posterior.layers) < 5 and posterior.size > 1000 else posterior.merged()
 
 
-class RepeatsDiffer(ValueError):
+class Contradiction(ValueError):
+    """A run that is taken to be exact is not what is known at its point. Noise might explain the `gap`."""
+
+    def __init__(self, message: str, gap: float = math.inf) -> None:
+        super().__init__(message)
+        self.gap = gap
+
+
+class RepeatsDiffer(Contradiction):
     """Two exact runs at one point have different values."""
 
 
@@ -214,12 +222,14 @@ def _offset_from_known(
         known = known_on(boundary, points[on], without(wrt, boundary.wrt), scales.bounds)
         # Slopes can be far above their typical size, and may have been differenced.
         gaps = ((values[on] - known).abs() - boundary.function.error(without(wrt, boundary.wrt))).clamp_min(0)
-        for row in disagrees(gaps, variance[on], scales.of_derivative(wrt) + bool(wrt) * known.abs()).nonzero()[:1, 0]:
-            raise ValueError(
+        if (wrong := disagrees(gaps, variance[on], scales.of_derivative(wrt) + bool(wrt) * known.abs())).any():
+            row = (gaps * wrong).argmax()
+            raise Contradiction(
                 f"The run at {points[on[row]].tolist()} lies on {boundary} and disagrees with it: the "
                 f"{f'derivative wrt={wrt}' if wrt else 'value'} is {values[on[row]]:.9g}, but the boundary gives "
                 f"{known[row]:.9g}. Check the boundary's function and units, state the run's noise, or give the "
-                'boundary error="infer".'
+                'boundary error="infer".',
+                math.inf if wrt else gaps[row].item(),
             )
     return nearest
 

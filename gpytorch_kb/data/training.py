@@ -95,9 +95,6 @@ class TrainingData:
         runs = replace(self.runs, variance=self.runs.variance.masked_fill(unstated, variance))
         return replace(self, runs=runs, new_variance=variance)
 
-    def without_boundaries(self) -> TrainingData:
-        return self.at_scales(self.runs, Layout([]), self.stated_trend, self.scales, self.names, self.new_variance)
-
     @cached_property
     def _trusted(self) -> TrainingData | None:
         kept = [each for each in self.layout.stated if each.error != "infer" or each in self.layout.samples]

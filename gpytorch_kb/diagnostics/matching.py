@@ -15,6 +15,7 @@ def implausibility(
     observation_variance: ArrayLike = 0.0,
     discrepancy_variance: ArrayLike = 0.0,
     by_output: bool = False,
+    simulator_noise: bool = True,
 ) -> Tensor:
     """How many standard deviations the emulator's mean at each input is from what was observed.
 
@@ -28,6 +29,8 @@ def implausibility(
         observation_variance: Their variances, one number or `k`.
         discrepancy_variance: The variances of the simulator's distance from reality, one number or `k`.
         by_output: Give `m x k` values, in place of the `m` largest over the outputs.
+        simulator_noise: Whether the model's noise counts too, as for one run of a noisy simulator. False matches the
+            simulator's mean.
 
     Example:
         >>> from gpytorch_kb import KnownBoundaryGP
@@ -37,6 +40,8 @@ def implausibility(
     """
     outputs = Outputs(model)
     (mean, variance), targets = outputs.predict(X), outputs.in_order(observed, "observed")
+    if simulator_noise:
+        variance = variance + outputs.noise()
     for name, own in {
         "observation_variance": observation_variance,
         "discrepancy_variance": discrepancy_variance,

@@ -1,8 +1,8 @@
 """The measures of a validation, and their verdict."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,16 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from gpytorch_kb.inputs import Column, Names, column_index, column_label
+from gpytorch_kb.inputs import Column, Names, column_index, column_label, require_unambiguous
 from gpytorch_kb.processes.prediction import Prediction
 
 SHOWN = 10
 RESOLUTION = 1e-8
 """Errors below this share of the outputs' size are round-off."""
+GROSS, GROSS_SHARE = 5.0, 0.005
+"""An error of this many standard deviations is gross. The verdict minds them once they are this share of all."""
+REGION_COVERAGE = 0.8
+"""A fifth of the points must be covered less than this to count. Neighbouring errors are correlated."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +36,7 @@ class Report:
         noise: The outputs' noise variances.
         pivoted_errors: Bastos and O'Hagan's uncorrelated errors, from the most uncertain point down.
             There is one for each point that the others leave any variance. None for leave-one-out.
+        inputs: The `m` values of each input, by its label.
     """
 
     observed: Tensor
@@ -40,6 +45,7 @@ class Report:
     noise: Tensor
     degrees_of_freedom: float
     pivoted_errors: Tensor | None = None
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def _round_off(self) -> float:
@@ -70,18 +76,27 @@ class Report:
         return self.errors.square().mean().sqrt().item()
 
     @property
+    def _covered(self) -> Tensor:
+        lower, upper = self._total.interval(0.95)
+        return (lower <= self.observed) & (self.observed <= upper)
+
+    @property
+    def _standard(self) -> Any:
+        """The SciPy distribution of a standardised error."""
+        dof = self.degrees_of_freedom
+        return stats.norm() if math.isinf(dof) else stats.t(dof, scale=math.sqrt(1 - 2 / dof))
+
+    @property
     def coverage(self) -> float:
         """The share of the outputs within their 95% intervals."""
-        lower, upper = self._total.interval(0.95)
-        return ((lower <= self.observed) & (self.observed <= upper)).double().mean().item()
+        return self._covered.double().mean().item()
 
     @property
     def log_score(self) -> float:
         """The mean log predictive density. Higher is better."""
         kept = self._uncertain if self._uncertain.any() else slice(None)
-        dof, z = self.degrees_of_freedom, self.standardized_errors[kept].cpu()
-        standard = stats.norm() if math.isinf(dof) else stats.t(dof, scale=math.sqrt(1 - 2 / dof))
-        return float(standard.logpdf(z).mean()) - self._total.stddev[kept].log().mean().item()
+        z = self.standardized_errors[kept].cpu()
+        return float(self._standard.logpdf(z).mean()) - self._total.stddev[kept].log().mean().item()
 
     @property
     def relative_error(self) -> float:
@@ -106,13 +121,37 @@ class Report:
         dof = self.degrees_of_freedom
         return stats.chi2(count) if math.isinf(dof) else stats.f(count, dof, scale=count * (1 - 2 / dof))
 
+    def _fifths(self) -> Iterator[tuple[str, Tensor]]:
+        """The points at each end of each input, of the predictions, and of their uncertainty."""
+        size = len(self.observed) // 5
+        for label, values in (*self.inputs.items(), ("prediction", self.mean), ("stated uncertainty", self.variance)):
+            if size and values.min() < values.max():
+                order = values.argsort(stable=True)
+                yield f"the lowest {label}", order[:size]
+                yield f"the highest {label}", order[-size:]
+
+    def _overconfidence(self) -> str:
+        """How the intervals are too narrow, if they are: overall, in the tails, or in some region."""
+        count, covered = len(self.observed), self._covered
+        # Errors at nearby points are correlated, so a shortfall must be large as well as significant.
+        if self.coverage < 0.88 and stats.binom.cdf(int(covered.sum()), count, 0.95) < 0.02:
+            return "too many outputs miss their intervals"
+        gross = int((self.standardized_errors.abs() > GROSS).sum())
+        if gross >= GROSS_SHARE * count and stats.binom.sf(gross - 1, count, 2 * self._standard.sf(GROSS)) < 0.01:
+            return f"{gross} of the {count} errors {'is' if gross == 1 else 'are'} over {GROSS:g} standard deviations"
+        hits = {region: int(covered[points].sum()) for region, points in self._fifths()}
+        if hits:
+            worst, size = min(hits, key=hits.__getitem__), count // 5
+            if hits[worst] < REGION_COVERAGE * size and stats.binom.cdf(hits[worst], size, 0.95) < 0.01 / len(hits):
+                return f"of the fifth of the points with {worst}, only {hits[worst] / size:.0%} are covered"
+        return ""
+
     @property
     def verdict(self) -> str:
         """What the marginal errors say about the intervals, in a sentence."""
         count, z = len(self.observed), self.standardized_errors[self._uncertain]
-        # Errors at nearby points are correlated, so a shortfall must be large as well as significant.
-        if self.coverage < 0.88 and stats.binom.cdf(round(self.coverage * count), count, 0.95) < 0.02:
-            return "Overconfident: too many outputs miss their intervals. Add runs where the errors are largest."
+        if fault := self._overconfidence():
+            return f"Overconfident: {fault}. Add runs where the errors are largest."
         if count >= 8 and self.rmse > 0.7 * self.observed.std(correction=0) > self._round_off**0.5:
             return "Uninformative: the emulator explains under half of the variance. Check for bad runs, or add more."
         if len(z) < 8:
@@ -154,23 +193,32 @@ class Reports:
     noise: Tensor
     degrees_of_freedom: float
     names: Names
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
 
-    def _report(self, chosen: Any) -> Report:
-        seen, (observed, mean, variance, noise) = ~self.observed[chosen].isnan(), list(vars(self).values())[:4]
-        return Report(*(part[chosen][seen] for part in (observed, mean, variance, noise)), self.degrees_of_freedom)  # type: ignore[call-arg]
+    def _report(self, outputs: int | slice) -> Report:
+        seen = ~self.observed[:, outputs].isnan()
+
+        def picked(table: Tensor) -> Tensor:
+            return table.expand_as(self.observed)[:, outputs][seen]
+
+        inputs = {label: picked(values[:, None]) for label, values in self.inputs.items()}
+        observed, mean, variance, noise = map(picked, (self.observed, self.mean, self.variance, self.noise))
+        return Report(observed, mean, variance, noise, self.degrees_of_freedom, None, inputs)
 
     def __len__(self) -> int:
         return self.observed.shape[1]
 
     def __iter__(self) -> Iterator[Report]:
-        return (self[output] for output in range(len(self)))
+        return map(self._report, range(len(self)))
 
     def __getitem__(self, output: Column) -> Report:
-        return self._report((slice(None), column_index(output, "The index", len(self), self.names, "outputs")))
+        require_unambiguous([output], "The index", self.names)
+        return self._report(column_index(output, "The index", len(self), self.names, "outputs"))
 
     @cached_property
     def pooled(self) -> Report:
-        return self._report(...)
+        """All the outputs as one. The inputs are left out, since a field would repeat them too often."""
+        return replace(self, inputs={})._report(slice(None))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -189,7 +237,7 @@ class Reports:
         spreads = (self.observed - self.observed.nanmean(0)).square().nanmean(0).sqrt()
         shown = (self.errors.square().nanmean(0).sqrt() / spreads).nan_to_num(0, 0).argsort(descending=True)[:SHOWN]
         lines = [f"{'output':<14}{'RMSE':>10}{'spread':>10}{'coverage':>10}  verdict"]
-        each = {column_label(k, self.names, "y"): (self[k], spreads[k]) for k in shown.sort().values.tolist()}
+        each = {column_label(k, self.names, "y"): (self._report(k), spreads[k]) for k in shown.sort().values.tolist()}
         for label, (report, spread) in (*each.items(), ("all", (self.pooled, spreads.square().nanmean().sqrt()))):
             verdict = report.verdict.partition(":")[0].rstrip(".")
             lines.append(f"{label:<14}{report.rmse:>10.3g}{spread:>10.3g}{report.coverage:>10.0%}  {verdict}")

@@ -12,13 +12,17 @@ from gpytorch_kb.adapters import describe
 from gpytorch_kb.data.observations import Observations
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.diagnostics.report import Report, Reports
-from gpytorch_kb.inputs import ArrayLike, as_values, as_variances, require_same_index
+from gpytorch_kb.inputs import ArrayLike, Names, as_values, as_variances, column_label, require_same_index
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.state.current import ModelState
 
 MOST_JOINT_POINTS = 2000
 _TOO_FEW = "Leaving one out needs two values in train_Y off the boundaries, and more rows than trend coefficients."
+
+
+def _by_label(X: Tensor, names: Names) -> dict[str, Tensor]:
+    return {column_label(column, names): values for column, values in enumerate(X.T)}
 
 
 def _pivoted_errors(errors: Tensor, covariance: Tensor, round_off: float) -> Tensor:
@@ -51,10 +55,12 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
     X = found.points(X, "X")
     if not len(X):
         raise ValueError("X is empty. Give at least one held-out run, or use leave_one_out.")
+    inputs = _by_label(X, found.names)
     if found.several:
         table = found.source.checked(X, y, found.source.new_noise()[None] if variance is None else variance, None)
         own = found.predict(X)
-        return Reports(table.Y, own.mean, own.variance, table.variance, own.degrees_of_freedom, model.output_names)
+        dof = own.degrees_of_freedom
+        return Reports(table.Y, own.mean, own.variance, table.variance, dof, model.output_names, inputs)
     y = as_values(y, "y", len(X)).to(X)
     noise = as_variances(found.source.new_noise() if variance is None else variance, "variance", len(X)).to(X)
     marginal, first = found.predict(X), slice(MOST_JOINT_POINTS)
@@ -64,7 +70,7 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
         nugget = max(member.latent.nugget for member in model.state.members())
         round_off += 30 * nugget * model.state.process().at([Segment(X[first])], mean=False).prior_variance.max()
     pivoted = _pivoted_errors((marginal.mean - y)[first], covariance, round_off.item())
-    return Report(y, marginal.mean, marginal.variance, noise, marginal.degrees_of_freedom, pivoted)
+    return Report(y, marginal.mean, marginal.variance, noise, marginal.degrees_of_freedom, pivoted, inputs)
 
 
 def _of_member(member: Any, data: TrainingData, rows: Observations, groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,5 +148,8 @@ def leave_one_out(model: KnownBoundaryGP) -> Any:
         found[:, still_known] = torch.stack([known.mean, known.variance]).view_as(own).where(own[0].isnan(), own)
     dof = max(state.degrees_of_freedom() - 1, 3)
     if state.output_shape:
-        return Reports(Y, found[0], found[1], state.run_noise(), dof, model.output_names)
-    return Report(Y[valued], found[0][valued], found[1][valued], state.run_noise(), dof)
+        return Reports(
+            Y, found[0], found[1], state.run_noise(), dof, model.output_names, _by_label(runs.X, model.input_names)
+        )
+    inputs = _by_label(runs.X[valued[:, 0]], model.input_names)
+    return Report(Y[valued], found[0][valued], found[1][valued], state.run_noise(), dof, None, inputs)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.data.observations import RESOLUTION, Observations
-from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.hyperparameters import NOISES, Calibration, Hyperparameters
 from gpytorch_kb.fitting.search import Candidate, Search
@@ -19,6 +18,8 @@ from gpytorch_kb.processes.posterior import Posterior
 MOST_MEMBERS = 4
 LEAST_WEIGHT = 0.03
 """So light a member barely moves the mean, but its disagreement still widens the intervals where that is needed."""
+MOST_ROUND_OFF = 1e-3
+"""The share of the output's spread to which widening the intervals may raise the deviation at an exact run."""
 
 
 def optimism(unknowns: int, rows: float) -> float:
@@ -118,10 +119,22 @@ def weighted(candidates: Sequence[Candidate], most: int = MOST_MEMBERS) -> list[
     return [c._replace(hyper=replace(c.hyper, weight=w / sum(weights))) for c, w in zip(best, weights, strict=False)]
 
 
-def humbled(members: Sequence[Candidate], scales: Scales, rows: float) -> list[Hyperparameters]:
+def _round_off(data: TrainingData, hyper: Hyperparameters) -> float:
+    """The mean variance at the runs that is only the nugget's."""
+    rows = data.fitted_observations
+    values = rows[rows.kind == 0]
+    process = hyper.process(data, hyper.posterior(data, rows))
+    return FIT_NUGGET * process.at(values.rows).prior_variance.mean().item() if len(values) else 0.0
+
+
+def humbled(members: Sequence[Candidate], data: TrainingData, rows: float) -> list[Hyperparameters]:
     """However well a handful of rows fit, they cannot support an error below the spread over their number."""
-    risk = sum(member.hyper.weight * member.risk for member in members)
+    scales, risk = data.scales, sum(member.hyper.weight * member.risk for member in members)
     least = (scales.spread / rows) ** 2 * math.exp(min(0, len(scales.width) + 4 - rows) / 2)
-    factor = max(1.0, min(least / risk, 1e12))
+    factor = min(least / risk, 1e12)
+    if factor > 1:  # It multiplies the round-off too, which must not come to pass for doubt about the runs themselves.
+        round_off = sum(member.hyper.weight * _round_off(data, member.hyper) for member in members)
+        factor = min(factor, (MOST_ROUND_OFF * scales.spread) ** 2 / (round_off + 1e-300))
+    factor = max(1.0, factor)
     calibrations = (Calibration(factor * m.hyper.calibration[0], m.hyper.calibration[1]) for m in members)
     return [replace(member.hyper, calibration=own) for member, own in zip(members, calibrations, strict=True)]

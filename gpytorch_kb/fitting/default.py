@@ -143,7 +143,7 @@ class _Fit:
         rows = max(1, int((self.data.fitted_observations.source < 0).sum())) if members[0].unknowns else math.inf
         hypers = [
             hyper.updated(lengthscale=hyper.values["lengthscale"] * hyper.values.get("reach", 1), reach=None)
-            for hyper in humbled(members, self.data.scales, rows)
+            for hyper in humbled(members, self.data, rows)
         ]
         # A later run may not suit a map of the output, as a negative one does not suit a logarithm.
         reserve = [replace(hyper, weight=0.0) for hyper in others if hyper.is_plain][:1]
@@ -214,6 +214,9 @@ class _Fit:
         if len(rows) and hyper.is_plain:  # Near a boundary, a small change calls for a large variance.
             before = Posterior(prior).at(rows.rows)
             variance = max(variance, ((rows.values - before.mean).square() / before.variance).mean().item())
+            # So does a difference between two runs that are close together.
+            after = Posterior(prior).given(before, rows.values, hyper.noise(data, rows) / variance)
+            variance = max(variance, after.squares()[0].item() / len(rows))
         # Off a boundary the simulator may vary more than on it, and two or three runs may be alike by chance.
         calibration = Calibration(36.0 if len(data.observations) else 1.0)
         return [replace(hyper.updated(outputscale=hyper.box.new_tensor([variance])), calibration=calibration)]

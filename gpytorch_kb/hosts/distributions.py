@@ -26,8 +26,12 @@ def _definite_covariance(process: Process, moments: Moments) -> Tensor:
     with torch.no_grad():
         sizes = process.magnitude(moments) + 10 * covariance.abs().sum(-1)  # A tenth of this is always enough.
         nugget = factorize(covariance, sizes, -LEAST_NUGGET * (sizes + moments.prior_variance / 2), LEAST_NUGGET)[1]
-    raised = nugget > LEAST_NUGGET
-    return covariance + torch.diag_embed(raised * nugget * sizes) if raised.any() else covariance
+    if not (raised := nugget > LEAST_NUGGET).any():
+        return covariance
+    # A point's variance must not depend on its company, so the nugget weakens the correlations instead.
+    kept = (moments.variance / (moments.variance + raised * nugget * sizes)).sqrt()
+    weakened = covariance * kept[..., :, None] * kept[..., None, :]
+    return weakened.diagonal_scatter(covariance.diagonal(dim1=-2, dim2=-1), dim1=-2, dim2=-1)
 
 
 def as_multitask(normal: MultivariateNormal, outputs: list[int] | None) -> MultivariateNormal:

@@ -1,6 +1,6 @@
 """What GPyTorch and BoTorch expect of an exact model, served from a `ModelState`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, as_multitask, joint_normal
 from gpytorch_kb.hosts.marginal import MarginalLikelihood
 from gpytorch_kb.hosts.views import modules_of
-from gpytorch_kb.inputs import ArrayLike, as_columns, as_points, column_index
+from gpytorch_kb.inputs import ArrayLike, as_columns, as_points, column_index, require_unambiguous
 from gpytorch_kb.kernels.rows import Segment, join
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.state.base import Fantasy, State
@@ -141,12 +141,16 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def subset_output(self, idcs: Any) -> Self:
         """A model of some of the outputs, by index or name."""
         names = (self.state.spec if self.state.output_shape else self.state.data.runs).output_names
-        chosen = [
-            column_index(c, "subset_output", self.num_outputs, names, "outputs") for c in as_columns(idcs, "idcs")
-        ]
+        require_unambiguous(idcs := as_columns(idcs, "idcs"), "subset_output", names)
+        chosen = [column_index(column, "subset_output", self.num_outputs, names, "outputs") for column in idcs]
         if len(set(chosen)) < max(len(chosen), 1) or (self.state.fantasies and len(chosen) < self.num_outputs):
             raise ValueError(f"The outputs {idcs} must be distinct, and of a model that is not a fantasy.")
-        return self.from_state(self.state.copy() if chosen == [*range(self.num_outputs)] else self.state.subset(chosen))
+        return self.at_places(chosen)
+
+    def at_places(self, outputs: Sequence[int]) -> Self:
+        """`subset_output`, for distinct indices that are known not to be names."""
+        is_whole = list(outputs) == list(range(self.num_outputs))
+        return self.from_state(self.state.copy() if is_whole else self.state.subset(outputs))
 
     def _points(self, X: ArrayLike) -> Tensor:
         """`... x q x d` float64 points that keep their gradients."""

@@ -1,25 +1,57 @@
 """The emulator as a scikit-learn regressor."""
 
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
-from gpytorch_kb.inputs import ArrayLike, column_names
+from gpytorch_kb.diagnostics import leave_one_out
+from gpytorch_kb.inputs import ArrayLike, as_list, column_names
+from gpytorch_kb.integrations.scalers import is_surely_scaled, may_be_scaled
 from gpytorch_kb.model import KnownBoundaryGP
 
+HARM = 2.0
+"""Boundaries that multiply the leave-one-out error by this much are doubted, if the data may have been scaled."""
+RUNS_PER_INPUT = 5
+"""With fewer, correct boundaries often do that by chance."""
 
-def _require_raw(boundaries: Any, X: np.ndarray, names: Any) -> None:
-    """A scaler before the regressor would leave the boundaries in the wrong place, and nothing else would show it."""
-    known = resolve_boundaries(boundaries, X.shape[1], names)
-    if known and len(X) > 2 and np.allclose(X.mean(0), 0, atol=1e-9) and np.allclose(X.std(0), 1, rtol=1e-9):
-        place = known[0].fixed if isinstance(known[0], KnownBoundary) else known[0]
+
+def _doubted(known: Any) -> Any:
+    doubted = copy.copy(known)
+    doubted.error = "infer"
+    return doubted
+
+
+def _fit_unless_scaled(build: Callable[..., KnownBoundaryGP], boundaries: list[Any], X: Any, Y: Any) -> KnownBoundaryGP:
+    """A scaler leaves the boundaries in the wrong place. Where the tables cannot show one, the runs decide."""
+    if boundaries and (is_surely_scaled(X) or is_surely_scaled(Y)):
         raise ValueError(
-            f"The inputs have been standardised, but a boundary such as {place} is in the simulator's units. Remove "
-            "the scaler: the regressor scales its inputs itself."
+            f"The {'inputs' if is_surely_scaled(X) else 'outputs'} have been standardised, but {boundaries[0]} is in "
+            "the simulator's units. Remove the scaler: the regressor scales its data itself."
         )
+    if not (boundaries and (may_be_scaled(X) or may_be_scaled(Y))):
+        return build(boundaries).fit()
+    try:
+        model = build(boundaries).fit()
+    except ValueError as error:
+        error.add_note("The data look as a scaler would leave them. If there is one, remove it.")
+        raise
+    if len(X) < RUNS_PER_INPUT * X.shape[1]:
+        return model
+    plain = build([]).fit()
+    if leave_one_out(model).rmse <= HARM * leave_one_out(plain).rmse + 1e-4 * Y.std():
+        return model
+    warnings.warn(
+        "The data look as a scaler would leave them, and the runs are predicted far better without the boundaries, so "
+        'those were given error="infer". If there is a scaler, remove it. If not, use KnownBoundaryGP.',
+        stacklevel=3,
+    )
+    return build([_doubted(known) for known in boundaries]).fit()
 
 
 class KnownBoundaryRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -31,6 +63,7 @@ class KnownBoundaryRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         model_: The fitted `KnownBoundaryGP`.
 
     Example:
+        >>> from gpytorch_kb import KnownBoundary
         >>> X = np.random.default_rng(0).random((12, 2))
         >>> edge = KnownBoundary({0: 0.0}, lambda x: x[:, 1].cos())
         >>> KnownBoundaryRegressor([edge]).fit(X, np.cos(X.sum(1))).predict([[0.0, 0.0]]).round(9)
@@ -56,19 +89,22 @@ class KnownBoundaryRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.kernel, self.trend, self.log_inputs, self.log_output = kernel, trend, log_inputs, log_output
         self.average, self.lengthscale, self.outputscale = average, lengthscale, outputscale
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An iterator would be empty after its first use."""
+        super().__setattr__(name, list(value) if isinstance(value, Iterator) else value)
+
     def fit(self, X: ArrayLike, y: ArrayLike, train_dY: ArrayLike = None, train_Yvar: ArrayLike = None) -> Self:
         """Fit to `n x d` inputs and `n` or `n x k` outputs, with any gradients and noise variances of those runs."""
         output_names = column_names(y)
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, dtype=np.float64)
         names = tuple(getattr(self, "feature_names_in_", ())) or None
-        _require_raw(self.boundaries, X, names)
         options = self.get_params(deep=False) | ({} if train_Yvar is None else {"train_Yvar": train_Yvar})
         inputs = dict(zip(names, X.T, strict=True)) if names else X
         outputs = dict(zip(output_names, y.T, strict=True)) if output_names else y
-        self.model_, self._output_shape = (
-            KnownBoundaryGP(inputs, outputs, train_dY=train_dY, **options).fit(),
-            y.shape[1:],
-        )
+        boundaries = as_list(options.pop("boundaries"))
+        build = partial(KnownBoundaryGP, inputs, outputs, train_dY=train_dY, **options)
+        self.model_ = _fit_unless_scaled(build, boundaries, X, y.reshape(len(y), -1))
+        self._output_shape = y.shape[1:]
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False, return_cov: bool = False) -> Any:

@@ -47,7 +47,9 @@ class Warp:
         """b - 1, and the factor on t: b, or one over the bend."""
         if not self.logarithmic:
             return (excess := self.bend.expm1()), excess + 1.0
-        bend = self.bend.add(self.bend.detach().abs() < 1e-7, alpha=1e-6)  # Not 0 / 0.
+        # A bend of zero would give 0 / 0. A tiny one gives the same points, but only round-off for its own gradient.
+        nudge = 1e-6 if self.bend.requires_grad else 1e-30
+        bend = self.bend.add(self.bend.detach().abs() < nudge / 10, alpha=nudge)
         return bend.expm1(), bend.reciprocal()
 
     def curved_part(self, position: Tensor, steepness: Tensor) -> Tensor:

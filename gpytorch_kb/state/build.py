@@ -1,7 +1,7 @@
 """From the constructor's arguments to a model's state."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from gpytorch_kb.inputs import (
     Names,
     as_bounds,
     as_columns,
+    as_list,
     as_tensor,
     column_index,
     column_names,
@@ -60,7 +61,7 @@ def build_state(
     """As for `KnownBoundaryGP`, but a user's own `kernel` comes as a function that builds it from the inputs."""
     lengthscale, outputscale = given.get("lengthscale"), given.get("outputscale")
     given = {name: value for name, value in given.items() if value is not None}
-    extras = list(derivatives) if isinstance(derivatives, Iterable) else [derivatives]
+    extras = as_list(derivatives)
     if not all(isinstance(extra, Derivatives) for extra in extras):
         raise TypeError("derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY.")
     names = column_names(train_X) or column_names(bounds) or next((e.names for e in extras if e.names), None)
@@ -112,7 +113,8 @@ def build_state(
     if at_infinity and trend == "linear":
         raise ValueError('trend="linear" grows without end, so it cannot have a limit. Leave trend at "auto".')
     if (logged or choices.log_output or at_infinity or data.scales.errors) and len(members) == 1:
-        members[0] = Pool(data, choices, declarations(data.scales)).start(members[0], frozenset(["noise"] * inferred))
+        start = Pool(data, choices, declarations(data.scales)).start(members[0], frozenset(["noise"] * inferred))
+        members[0] = replace(start, calibration=members[0].calibration)
     # A kernel that does not suit the boundaries or the derivatives is refused here.
     (prior := members[0].prior(data)).locate([Segment(runs.X[:0], wrt) for wrt in data.orders])
     if len(rows := data.observations) > MAX_ROWS and not reduction(

@@ -1,7 +1,5 @@
 """What a fit chose, in a few plain lines."""
 
-import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +11,7 @@ from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.state.current import ModelState
 from gpytorch_kb.state.outputs import OutputsState
 
-MOST_PICKED, MOST_REFITTED = 50, 500
+MOST_PICKED = 50
 _KERNELS = {
     "rbf": "RBF",
     "anova": "nearly additive",
@@ -68,20 +66,6 @@ def _shares(state: ModelState, points: torch.Tensor) -> torch.Tensor:
     for column in torch.eye(points.shape[1], dtype=torch.bool, device=points.device):
         changes.append((process.at([Segment(torch.where(column, others, points))]).mean - base).square().mean())
     return torch.nn.functional.normalize(torch.stack(changes), 1, 0, 1e-300)
-
-
-def _narrowing(state: ModelState) -> float | None:
-    """How many times wider the intervals are when the model is fitted with no boundaries, if that is quick to find."""
-    data, options = state.data, state.stored.options
-    needs_them = "shape" not in options.free and any("departure" in hyper.values for hyper in state.stored.read())
-    if needs_them or not (data.layout.stated and len(data.runs.X) > 2 and len(data.observations) <= MOST_REFITTED):
-        return None
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):  # It is not the user's model.
-        plain = state.copy(data=data.without_boundaries()).fitted(warm=False)
-        probes = [Segment(state.pool().probes[0].points)]
-        without, within = (each.process().at(probes).variance.sqrt().mean() for each in (plain, state))
-        return (without / within).item()
-    return None
 
 
 def _of_outputs(state: OutputsState) -> str:
@@ -155,7 +139,4 @@ def summary(state: Any) -> str:
             )
         )
     lines += [("errors" * (not k), line) for k, line in enumerate(_errors(state))]
-    if ratio := state.derived(_narrowing):
-        change = f"{ratio:.1f} times narrower" if ratio >= 1 else f"{1 / ratio:.1f} times wider"
-        lines.append(("boundaries", f"make the intervals {change} than a fit without them"))
     return "\n".join([title, *(f"  {label:<12}{text}" for label, text in lines)])

@@ -8,10 +8,10 @@ import pytest
 import torch
 from helpers import close, points
 
-from gpytorch_kb import Derivatives, KnownBoundaryGP
+from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.acquisition import best_on_boundaries
 from gpytorch_kb.design import maximin_latin_hypercube
-from gpytorch_kb.diagnostics import implausibility, validate
+from gpytorch_kb.diagnostics import implausibility, leave_one_out, validate
 
 X = pd.DataFrame(points(24, 2).numpy(), columns=["a", "b"])
 Y = np.sin(X.a) + 2 * X.b
@@ -180,3 +180,20 @@ def test_columns_that_cannot_be_matched_by_name_must_suit_the_bounds():
     close(unnamed.predict(frame).mean, unnamed.predict(frame.to_numpy()).mean)
     with pytest.raises(ValueError, match="b in X lies outside its bounds"):
         unnamed.predict(frame[["b", "a"]])
+
+
+def test_a_number_that_is_both_a_name_and_a_place_is_refused():
+    runs = points(8, 3)
+    table = pd.DataFrame(runs.numpy(), columns=[1, 2, 5])
+    model = KnownBoundaryGP(table, table, kernel="rbf").fit()
+    for ambiguous in (
+        lambda: model.subset_output([1]),
+        lambda: leave_one_out(model)[2],
+        lambda: model.predict(runs, wrt=1),
+        lambda: KnownBoundaryGP(table, table, [KnownBoundary({"1": 0.0}, 0.0, outputs=[1])]),
+        lambda: KnownBoundaryGP(table, runs[:, 0], [KnownBoundary({1: 0.0}, 0.0)]),
+    ):
+        with pytest.raises(ValueError, match="places or names"):
+            ambiguous()
+    assert model.subset_output(["1"]).output_names == model.subset_output([0]).output_names == ("1",)
+    assert "all" in str(leave_one_out(model))
