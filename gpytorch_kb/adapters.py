@@ -23,6 +23,7 @@ from gpytorch_kb.inputs import (
 )
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.processes.prediction import Prediction
+from gpytorch_kb.state.state import State
 
 PLANNED_OUTPUTS = 8
 
@@ -37,8 +38,8 @@ class Description(NamedTuple):
     """Boundaries and samples."""
     names: Names
     predict: Callable[..., Prediction]
-    source: Any
-    """A `State` or a `StockGP`. It gives the `process`, fitted or not, and the noise of further runs."""
+    source: State | StockGP
+    """It gives the `process`, fitted or not, and the noise of further runs."""
 
     @property
     def several(self) -> bool:
@@ -52,7 +53,7 @@ class Description(NamedTuple):
 def describe(model: Any, bounds: ArrayLike = None) -> Description:
     if isinstance(model, KnownBoundaryGP):
         found = Description(
-            model.state.X, model.bounds, model.boundaries, model.input_names, model.predict, model.state
+            model.state.runs.X, model.bounds, model.boundaries, model.input_names, model.predict, model.state
         )
     else:
         stock = StockGP(model)

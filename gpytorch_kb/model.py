@@ -10,6 +10,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
+from gpytorch_kb.data.reading import Tables
 from gpytorch_kb.data.runs import Derivatives
 from gpytorch_kb.hosts.exact_gp import ExactModel
 from gpytorch_kb.hosts.own_kernel import GivenKernel
@@ -28,10 +29,11 @@ from gpytorch_kb.inputs import (
 )
 from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
-from gpytorch_kb.processes.prediction import Prediction, predict
+from gpytorch_kb.processes.prediction import Prediction, predict, predict_mean
+from gpytorch_kb.processes.process import Process
 from gpytorch_kb.state import files
 from gpytorch_kb.state.build import build_state
-from gpytorch_kb.state.build_outputs import build_outputs, output_count
+from gpytorch_kb.state.state import State
 from gpytorch_kb.state.summary import summary
 
 
@@ -61,7 +63,7 @@ class KnownBoundaryGP(ExactModel):
         average: False keeps only the best GP.
         lengthscale: Fixes it: a number or `d` of them, in GPyTorch's convention (theta / sqrt(2)).
         outputscale: Fixes the prior variance.
-        **learnt: Fixes whatever else `hyperparameters` reports, such as `noise`, `warp` and `members`.
+        **learnt: Fixes whatever else `hyperparameters` reports, such as `noise`, `warp`, `parts` and `members`.
 
     Example:
         >>> import torch
@@ -102,14 +104,7 @@ class KnownBoundaryGP(ExactModel):
             super().__init__([type(self)(boundaries=boundaries, **fold, **options) for fold in folds])
             return
         options["kernel"] = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else str(kernel)
-        count, names = output_count(train_Y, boundaries, bounds if train_dY is None else None)
-        if count > 1:
-            given = train_X, train_Y, train_Yvar, train_dY
-            super().__init__(build_outputs(given, boundaries, count, names, **options))
-        else:
-            super().__init__(
-                build_state(train_X, train_Y, boundaries, train_Yvar=train_Yvar, train_dY=train_dY, **options)
-            )
+        super().__init__(build_state(Tables(train_X, train_Y, train_Yvar, train_dY), boundaries, **options))
         self._require_unambiguous(boundaries, derivatives, log_inputs)
 
     def _require_unambiguous(self, boundaries: list[Any], derivatives: list[Derivatives], log_inputs: Any) -> None:
@@ -134,12 +129,12 @@ class KnownBoundaryGP(ExactModel):
     @property
     def input_names(self) -> Names:
         """The columns' names, if the inputs came as a data frame."""
-        return self.state.data.names
+        return self.state.spec.names
 
     @property
     def output_names(self) -> Names:
         """Likewise."""
-        return (self.state.spec if self.state.output_shape else self.state.data.runs).output_names
+        return self.state.spec.output_names
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
@@ -169,14 +164,33 @@ class KnownBoundaryGP(ExactModel):
         self.fit()
         return mll.eval()
 
+    def _rows(self, X: ArrayLike) -> Tensor:
+        """`m x d` points, from any table."""
+        names, like = self.input_names, self.state.runs.X
+        unmatched = None if names or isinstance(X, Tensor) else column_names(X)
+        X = as_points(X, "X", like.shape[1], names, copy=False).to(like)
+        if unmatched:
+            require_same_order(self.bounds, X, "X", unmatched)
+        return X
+
+    @outside_inference_mode
+    def predict_mean(self, X: ArrayLike) -> Tensor:
+        """The `m` means at `m x d` points, or `m x k`. It is `predict(X).mean`, without the cost of the variances.
+
+        Example:
+            >>> model = KnownBoundaryGP([[0.0], [1.0]], [2.0, 4.0], lengthscale=0.5, outputscale=1.0)
+            >>> model.predict_mean([[0.5]]).round(decimals=6)
+            tensor([3.], dtype=torch.float64)
+        """
+        process, block, _ = self.state.derived(_for_predicting)
+        means = predict_mean(process, self._rows(X), block)
+        return means.mT if self.state.output_shape else means
+
     @outside_inference_mode
     def _predict(self, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
         """The derivatives are the last dimension, after the points and then any outputs."""
-        process, block, dof = (state := self.state).derived(_for_predicting)
-        unmatched = None if state.data.names or isinstance(X, Tensor) else column_names(X)
-        X = as_points(X, "X", (like := state.X).shape[1], state.data.names, copy=False).to(like)
-        if unmatched:
-            require_same_order(self.bounds, X, "X", unmatched)
+        state, X = self.state, self._rows(X)
+        process, block, dof = state.derived(_for_predicting)
         if wrts != [()]:
             state.require_slopes_at(X, wrts)
         found = predict(process, X, wrts, full_cov, block, dof)
@@ -212,7 +226,7 @@ class KnownBoundaryGP(ExactModel):
     def predict_gradient(self, X: ArrayLike, full_cov: bool = False) -> Prediction:
         """Predict the gradient at `m x d` points: `m x d` moments, or `m x k x d`. A covariance is `md x md`."""
         fixed = sorted({column for boundary in self.boundaries for column in boundary.fixed})
-        free = tuple(column for column in range(self.state.X.shape[1]) if column not in fixed)
+        free = tuple(column for column in range(self.state.runs.X.shape[1]) if column not in fixed)
         return self._predict(X, [*((column,) for column in fixed), *[(free,)] * bool(free)], full_cov)
 
     @outside_inference_mode
@@ -220,6 +234,8 @@ class KnownBoundaryGP(ExactModel):
         self, X: ArrayLike, Y: ArrayLike, noise: ArrayLike = None, dY: ArrayLike = None
     ) -> Self:
         """A new model that has also seen these runs, with the hyperparameters unchanged. It costs O(n^2).
+
+        It is fitted again only if a run does not suit a transform that the fit chose, or shows that there is noise.
 
         Args:
             X: The `q x d` inputs.
@@ -230,7 +246,7 @@ class KnownBoundaryGP(ExactModel):
         if self.state.fantasies or any(isinstance(part, Tensor) and part.ndim > 2 for part in (X, Y, noise)):
             X = self._points(X)
             return self._with_fantasy(X, Y, noise, dY) if X.shape[-2] else self.from_state(self.state.copy())
-        return self.from_state(self.state.plus(X, Y, noise, dY))
+        return self.from_state(self.state.plus(Tables(X, Y, noise, dY)))
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model to one file, atomically. The file holds numbers and text, and no code."""
@@ -254,7 +270,7 @@ class KnownBoundaryGP(ExactModel):
         return cls.from_state(files.load(path, boundaries, trend, build))
 
 
-def _for_predicting(state: Any) -> tuple[Any, int, float]:
+def _for_predicting(state: State) -> tuple[Process, int, float]:
     return state.trained_process(), state.block, state.degrees_of_freedom()
 
 

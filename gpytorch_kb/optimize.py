@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Collection
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -12,6 +12,8 @@ import torch
 from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
+
+from gpytorch_kb.lazy import lazy
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,7 +42,7 @@ class _OneBlasThread:
         self._lock = threading.Lock()
         self._searches = 0
 
-    @cached_property
+    @lazy
     def _libraries(self) -> ThreadpoolController:
         return ThreadpoolController().select(internal_api="openblas")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from gpytorch_kb.adapters import Outputs
 from gpytorch_kb.analysis.level_sets import MOVES, POPULATION, Region, explore, moved
 from gpytorch_kb.design.space import from_unit
 from gpytorch_kb.inputs import ArrayLike, Names, as_count, as_points, as_tensor, column_label, column_names
+from gpytorch_kb.lazy import lazy
 
 CAUTION = 2.5
 """An input is ruled out only if it would be with the emulator's mean this many standard deviations nearer."""
@@ -192,7 +192,7 @@ class HistoryMatch:
     def _in_cube(self, unit: np.ndarray, level: float) -> np.ndarray:
         return self._largest(from_unit(torch.from_numpy(unit), self.bounds), level).cpu().numpy()
 
-    @cached_property
+    @lazy
     def _region(self) -> Region:
         self._require_wave()
         return explore(self._in_cube, self.bounds.shape[1], self.cutoff, seed=0)

@@ -93,7 +93,7 @@ class KnownFunction:
                 return self(X, wrt, box, free, remember)
         rows, free = X.reshape(-1, X.shape[-1]), list(range(X.shape[-1]) if free is None else free)
         if torch.is_grad_enabled() or unpack_dual(X).tangent is not None:
-            return _Evaluate.apply(rows, self, wrt, box, free, remember).view(X.shape[:-1])
+            return Evaluate.apply(rows, self, wrt, box, free, remember).view(X.shape[:-1])
         rows, inverse = _distinct(rows.detach()) if rows.shape[0] > 1 else (rows.detach(), slice(None))
         if wrt:
             values = self._derivative(rows, wrt, box, free)
@@ -263,7 +263,7 @@ def _autograd(trace: Trace | None, wrt: Wrt, X: Tensor) -> Tensor:
     return torch.full_like(X, torch.nan)
 
 
-class _Evaluate(torch.autograd.Function):
+class Evaluate(torch.autograd.Function):
     """Keeps the user's function out of the graph, and differentiates it only when asked."""
 
     @staticmethod
@@ -284,10 +284,12 @@ class _Evaluate(torch.autograd.Function):
         (X,) = ctx.saved_tensors
         function, wrt, box, free, rows, inverse, trace = ctx.request
         slopes = torch.zeros_like(X)
-        if torch.is_grad_enabled():  # A higher derivative will follow.
+        if torch.is_grad_enabled() or upstream.ndim > 1:  # A higher derivative will follow, or there are many outputs.
             for column in free:
-                slopes[:, column] = function(X, tuple(sorted((*wrt, column))), box, free)
-        elif free and upstream.any():
+                higher = function(X, tuple(sorted((*wrt, column))), box, free)
+                slopes[:, column] = (upstream * higher).sum_to_size(len(X))
+            return slopes, None, None, None, None, None
+        if free and upstream.any():
             used: Any = slice(None)
             if trace is None:  # GPyTorch also sends the training rows, and discards the result.
                 used = upstream.nonzero()

@@ -9,7 +9,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from gpytorch_kb.boundaries.boundary import KnownBoundary
 from gpytorch_kb.boundaries.samples import BoundarySamples
 from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.lazy import lazy
 
 MAX_PROJECTIONS = 20_000
 MAX_GRID = 10 * MAX_PROJECTIONS
@@ -54,12 +54,12 @@ class Group:
     boundaries: list[KnownBoundary]
     takes: list[dict[int, int]]
 
-    @cached_property
+    @lazy
     def shape(self) -> tuple[int, ...]:
         """The grid of projections. Along each block, 0 keeps the point's own place and s + 1 is site s."""
         return tuple(1 + len(block.sites) for block in self.blocks)
 
-    @cached_property
+    @lazy
     def owners(self) -> np.ndarray:
         """For each grid point, the boundary that gives it, or -1. See `_precedence`."""
         if math.prod(self.shape) > MAX_GRID:
@@ -73,12 +73,12 @@ class Group:
             owners[tuple(takes[b] + 1 if b in takes else slice(None) for b in range(len(self.blocks)))] = number
         return owners
 
-    @cached_property
+    @lazy
     def known(self) -> np.ndarray:
         """The flat indices of the grid points that lie on a boundary."""
         return np.flatnonzero(self.owners >= 0)
 
-    @cached_property
+    @lazy
     def partly_known(self) -> list[tuple[tuple[int, ...], np.ndarray, np.ndarray]]:
         """Each set of blocks whose sites are known only in part: the blocks, the flat indices, which are known."""
         flat = np.arange(self.owners.size).reshape(self.shape)
@@ -90,7 +90,7 @@ class Group:
                 found.append((tuple(np.flatnonzero(on_sites).tolist()), indices, known))
         return found
 
-    @cached_property
+    @lazy
     def projections(self) -> list[Projection]:
         """The known grid points, in the order of `known`."""
         projections = []
@@ -129,7 +129,7 @@ class Layout:
         """What the user gave, with samples in place of the boundaries that emulate them."""
         return tuple(getattr(each, "samples", None) or each for each in self.stated)
 
-    @cached_property
+    @lazy
     def emulated_samples(self) -> int:
         return sum(len(boundary.samples.X) for boundary in self.boundaries if boundary.samples)
 
@@ -148,7 +148,7 @@ class Layout:
                 "the most informative ones. Boundaries that all equal one number, under a constant trend, need none."
             )
 
-    @cached_property
+    @lazy
     def projections(self) -> list[Projection]:
         """Every combination of the groups' projections, from the identity on, with the last group fastest."""
         combined = [Projection({}, (), None)]

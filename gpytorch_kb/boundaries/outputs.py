@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries.differences import Differences
-from gpytorch_kb.boundaries.function import KnownFunction
+from gpytorch_kb.boundaries.function import Evaluate, KnownFunction
 from gpytorch_kb.boundaries.samples import BoundarySamples
 from gpytorch_kb.inputs import Names, Wrt, as_array, column_index, in_column_order
 
@@ -24,6 +24,9 @@ class ForOutputs:
 
     def __init__(self, known: Any, count: int, names: Names) -> None:
         self.known, self.count = known, count
+        is_table = isinstance(known, BoundarySamples) and known.y.ndim > 1
+        if count == 1 and (is_table or not {0, *(names or ())}.issuperset(known.outputs or ())):
+            raise ValueError(f"{known} is for other outputs, but the model has one. Give train_Y a column for each.")
         chosen = [column_index(c, f"{known}", count, names, "outputs") for c in known.outputs or ()]
         if known.outputs is not None and (not chosen or len(set(chosen)) < len(chosen)):
             raise ValueError(f"{known} must name at least one output, and none twice.")
@@ -81,6 +84,8 @@ class ForOutputs:
         return self._table(y, self.known.X, "The samples' y")
 
     def of_one(self, output: int) -> Any:
+        if self.count == 1:
+            return self.known
         one, place = copy.copy(self.known), int(self.place[output])
         one.outputs = None
         if isinstance(one, BoundarySamples):
@@ -131,32 +136,24 @@ class ForOutputs:
 
 
 class _BatchFunction(KnownFunction):
-    """It maps `P x n x d` points to `P x k x n` values, and `... x 1 x n x d` to `... x k x n`."""
+    """It maps `P x n x d` points to `P x k x 1 x n` values, and `... x 1 x 1 x n x d` to `... x k x 1 x n`.
+
+    The dimension after the outputs is for the members of an average.
+    """
 
     def __init__(self, source: ForOutputs, places: Tensor) -> None:
         super().__init__(self, source.known.function.name)
-        self.source, self.places, self._callable = source, places, None
+        self.source, self.places, self._callable, self.is_traceable = source, places, None, False
 
-    def __call__(self, X: Tensor, wrt: Wrt, box: Tensor, free: Any = None, remember: bool = False) -> Tensor:
-        X = X[:, None] if X.ndim == 3 else X
-        values = _Evaluate.apply(X.reshape(-1, X.shape[-1]), self, wrt, box, free)
-        return values.unflatten(1, (*X.shape[:-3], X.shape[-2])).movedim(0, -2)
-
-
-class _Evaluate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, X: Tensor, function: _BatchFunction, wrt: Wrt, box: Tensor, free: list[int]) -> Tensor:
-        ctx.save_for_backward(X)
-        ctx.request = function, wrt, box, free
+    def __call__(
+        self, X: Tensor, wrt: Wrt, box: Tensor, free: Sequence[int] | None = None, remember: bool = False
+    ) -> Tensor:
+        if X.ndim > 2:
+            leading = X.shape[:1] if X.ndim == 3 else X.shape[:-4]
+            values = self(X.reshape(-1, X.shape[-1]), wrt, box, free)
+            return values.unflatten(1, (*leading, 1, X.shape[-2])).movedim(0, -3)
         if not len(X):
-            return X.new_empty(len(function.places), 0)
-        return function.source.derivative(X.detach(), wrt, box, function.places)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (X,), (function, wrt, box, free) = ctx.saved_tensors, ctx.request
-        slopes = torch.zeros_like(X)
-        for column in free:
-            higher = _Evaluate.apply(X, function, tuple(sorted((*wrt, column))), box, free)
-            slopes[:, column] = (upstream * higher).sum(0)
-        return slopes, None, None, None, None
+            return X.new_empty(len(self.places), 0)
+        if X.requires_grad and torch.is_grad_enabled():
+            return Evaluate.apply(X, self, wrt, box, free, False)
+        return self.source.derivative(X.detach(), wrt, box, self.places)

@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from torch import Tensor
 from gpytorch_kb.boundaries.boundary import KnownBoundary
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.inputs import Wrt, across
-from gpytorch_kb.jets import Remembered
+from gpytorch_kb.jets import Jet, Remembered
+from gpytorch_kb.lazy import lazy
 
 Function = Callable[[Tensor, Wrt], Tensor]
 """Maps `... x n x d` points and a derivative to values."""
@@ -25,12 +26,22 @@ def without(wrt: Wrt, taken: Wrt) -> Wrt:
     return tuple(sorted((Counter(wrt) - Counter(taken)).elements()))
 
 
-class Known(Remembered):
-    """The jet of a set of boundaries at some points. `memo` keeps whatever else has been found out about them."""
+class Known:
+    """What a set of boundaries gives at the projections of some points. It calls them once for each derivative."""
 
     def __init__(self, boundaries: "BoundarySet", X: Tensor, **options: Any) -> None:
-        super().__init__(partial(boundaries.known, X, **options))
-        self.boundaries, self.memo = boundaries, dict[Any, Any]()
+        self.boundaries = boundaries
+        self.values = Remembered(partial(boundaries.known, X, **options))
+        self.memo: dict[Hashable, Any] = {}
+        """Whatever else has been found out about the points."""
+        self._last: tuple[object, bool, Jet] | None = None
+
+    def under(self, transform: object, compute: Callable[[], Jet]) -> Jet:
+        """The values under a transform. Only the last is kept, since each step of a fit has another."""
+        last = self._last
+        if last is None or last[0] is not transform or last[1] != torch.is_grad_enabled():
+            last = self._last = transform, torch.is_grad_enabled(), compute()
+        return last[2]
 
 
 class BoundarySet:
@@ -79,23 +90,23 @@ class BoundarySet:
         for boundary, needed, moved, places in calls[1:]:
             points = torch.where(moved.view(shape), places.view(shape), X)
             box = self.limits if limits is None else limits
-            if columns:  # A jet's slopes are `c x b x n x (1 + J)`.
+            if columns:  # A jet's slopes are `c x outputs x 1 x n x (1 + J)`.
                 slopes = boundary.function.slopes(points, needed, columns, box, _free(boundary, X))
-                values.append(slopes.transpose(0, 1).reshape(len(points), len(columns), -1, len(X)))
+                values.append(slopes.transpose(0, 1).reshape(len(points), len(columns), -1, 1, len(X)))
             else:
                 values.append(known_on(boundary, points, needed, box, remember))
         own = (
             torch.zeros_like(values[0][:1])
             if values
-            else X.new_zeros(1, *[len(columns), 1] * bool(columns), *X.shape[:-1])
+            else X.new_zeros(1, *[len(columns), 1, 1] * bool(columns), *X.shape[:-1])
         )
         return torch.cat([own, *values])[order].movedim(0, -1)
 
     def jet(self, X: Tensor, present: Known | None = None, **options: Any) -> Known:
-        """`known` as a function of the derivative, which calls the boundaries once for each. `present` may be it."""
+        """`present`, if it is of these boundaries."""
         return present if present and present.boundaries is self else Known(self, X, **options)
 
-    @cached_property
+    @lazy
     def firmer(self) -> list["BoundarySet"]:
         """For each approximate boundary, those of lower rank, on which its error must vanish."""
         layout = self.layout
@@ -105,7 +116,7 @@ class BoundarySet:
         )
         return [BoundarySet(Layout(boundaries), self.limits) for boundaries in each]
 
-    @cached_property
+    @lazy
     def is_the_point(self) -> Tensor:
         """1 for the first of the `1 + J` projections, which moves nothing, and 0 for the others."""
         with torch.inference_mode(False):

@@ -18,13 +18,13 @@ MOST_RUNS, MOST_SWAPPED = 300, 60
 
 
 def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
-    observed = ~runs.gradients.isnan() & ~runs.Y.isnan()[:, None]
+    observed = ~runs.slopes.isnan() & ~runs.values.isnan()[:, None]
     rows = observed.any(1).nonzero()[:MOST_RUNS, 0]
     cells = ((runs.X[rows] - runs.X[:1]) / width / 0.03).round().cpu().numpy() + 0.0
     rows = rows[np.unique(cells, axis=0, return_index=True)[1]]  # A tight cluster counts as one run.
     if len(rows) < 5 or runs.X.shape[1] > 10 * len(rows):  # Then no run has a neighbour.
         return
-    X, Y, gradients = runs.X[rows], runs.Y[rows], runs.gradients[rows]
+    X, Y, gradients = runs.X[rows], runs.values[rows], runs.slopes[rows]
     neighbours = torch.cdist(X / width, X / width).argsort(1)[:, 1 : min(X.shape[1] + 1, len(X) // 2) + 1]
     ends = torch.stack([torch.arange(len(X), device=X.device)[:, None].expand_as(neighbours), neighbours])
     first, second = ends.flatten(1).sort(0).values.unique(dim=1)

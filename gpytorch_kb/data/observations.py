@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,21 +19,22 @@ from gpytorch_kb.data.runs import Runs, is_reducible, require_few_rows
 from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.kernels.rows import Rows, Segment, restrict
-from gpytorch_kb.processes.posterior import Posterior, as_posterior
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.processes.posterior import Posterior, PosteriorMoments
 from gpytorch_kb.processes.prior import with_known
-from gpytorch_kb.processes.process import Process
 
 BESIDE = 5e-3
 """A run within this share of the box's width of a boundary may be found to disagree with it."""
 RESOLUTION = 1e-10
 """No observation is taken to be more precise than this share of its typical size."""
+MOST_LAYERS, MOST_MERGED_ROWS = 4, 1000
 FITTED_SAMPLES = 12
 """For each input, and for at least four: how many of a set of samples steer a fit."""
 
 
 @dataclass(frozen=True)
 class Observations:
-    """`N` rows, sorted by `kind`, which indexes `wrts`. For a batch of outputs, `values` and `level` are `k x N`."""
+    """`N` rows, sorted by `kind`, which indexes `wrts`. For `k` outputs, `values` and `level` are `k x 1 x N`."""
 
     boundaries: BoundarySet
     wrts: tuple[Wrt, ...]
@@ -79,12 +79,21 @@ class Observations:
         return (self.source < 0) & (self.kind == 0)
 
     @property
+    def has_outputs(self) -> bool:
+        return self.values.ndim > 1
+
+    @lazy
+    def stated_noise(self) -> Tensor:
+        """The rows' variances, apart from any that is inferred."""
+        return self.variance.nan_to_num(0.0) + self.floor
+
+    @property
     def layer(self) -> Tensor:
         """The order in which the rows are assimilated. Samples that share an error stay together."""
         exact = self.beside.new_tensor([not each.error for each in self.boundaries.layout.samples] + [True])
         return (self.beside + 2 * self.spare) * exact[self.source]
 
-    @cached_property
+    @lazy
     def rows(self) -> Rows:
         return self.segments(len(self))
 
@@ -94,7 +103,7 @@ class Observations:
         held: dict[bytes, Tensor] = {}
         each = zip(self.wrts, self.site.split(self.kind.bincount(minlength=len(self.wrts)).tolist()), strict=True)
 
-        def run_of(item: tuple[Wrt, Tensor]) -> Any:
+        def run_of(item: tuple[Wrt, Tensor]) -> Hashable:
             free = len(item[0]) == 1 and item[0][0] not in self.boundaries.fixed_columns
             return item[1].cpu().numpy().tobytes() if free else item[0]
 
@@ -106,7 +115,7 @@ class Observations:
                 segments.append(Segment(held.setdefault(points.cpu().numpy().tobytes(), points), wrt))
         return with_known(segments, self.boundaries)
 
-    @cached_property
+    @lazy
     def span(self) -> Tensor | None:
         """For a `Reduction`, if one would save at least half of the slopes: a basis of the points' differences."""
         if not len(self) or not (columns := list(across(self.rows[-1].wrt))) or self.variance[self.kind > 0].any():
@@ -125,37 +134,40 @@ class Observations:
         )
 
     def assimilated(
-        self, process: Process, values: Tensor, noises: Tensor, shared: Tensor | None, span: Tensor | None
+        self, posterior: Posterior, values: Tensor, noises: Tensor, shared: Tensor | None, span: Tensor | None
     ) -> Posterior:
-        """Condition a process on these rows: those away from the boundaries, those beside them, and spare samples.
-
-        Beside a boundary the prior variance is tiny, so a solver's small error would pass for a huge slope.
-        So would the rounding of dense samples. If any such row disagrees with the earlier ones, those of its
-        kind get the largest error as a standard deviation.
-        """
-        posterior, layers = as_posterior(process), self.layer
+        """Condition on these rows: those away from the boundaries, those beside them, and spare samples."""
         may_reduce = span is not None and not posterior.layers
-        if may_reduce and (reduced := posterior.given_reduced(posterior.at(self.rows), values, noises, span)):
+        if may_reduce and (reduced := posterior.given_reduced(self.rows, values, noises, span)):
             return reduced
         require_few_rows(len(self) + posterior.size)
+        layers = self.layer
         for layer in layers.unique().tolist():
-            if len(part := self[chosen := layers == layer]):
-                moments, noise = posterior.at(part.rows), noises[chosen]
-                if layer and posterior.layers:
-                    gaps = values[..., chosen] - moments.mean
-                    if gaps.ndim > 1:  # Each of a batch of outputs has a variance of its own.
-                        gaps = (
-                            (gaps / torch.div(*posterior.squares()).sqrt()[:, None]).nan_to_num(0, 0, 0).abs().amax(0)
-                        )
-                    squares = gaps.square() * disagrees(gaps, moments.variance + noise)
-                    noise = (
-                        noise + gaps.new_zeros(len(self.wrts)).scatter_reduce(0, part.kind, squares, "amax")[part.kind]
-                    )
-                posterior = posterior.given(
-                    moments, values[..., chosen], noise, None if layer or shared is None else shared[chosen][:, chosen]
-                )
+            part = self[layers == layer]
+            chosen = slice(None) if part is self else layers == layer
+            moments, own, noise = posterior.at(part.rows), values[..., chosen], noises[..., chosen]
+            if layer and posterior.layers:
+                noise = noise + part._disagreement(moments, own, noise)
+            errors = None if layer or shared is None else shared[..., chosen, :][..., chosen]
+            posterior = posterior.given(moments, own, noise, errors)
         # Each layer costs a little on every prediction, and merging copies the whole factor.
-        return posterior if 1 < len(posterior.layers) < 5 and posterior.size > 1000 else posterior.merged()
+        is_worth_keeping = len(posterior.layers) <= MOST_LAYERS and posterior.size > MOST_MERGED_ROWS
+        return posterior if is_worth_keeping else posterior.merged()
+
+    def _disagreement(self, before: PosteriorMoments, values: Tensor, noise: Tensor) -> Tensor:
+        """If any of these rows disagrees with the earlier ones, those of its kind get the largest squared error.
+
+        Beside a boundary the prior variance is tiny, so a solver's small error would pass for a huge slope. So would
+        the rounding of dense samples.
+        """
+        gaps = values - before.mean
+        if self.has_outputs:  # Each has a variance of its own.
+            ratios = before.process.squares() / before.process.degrees_of_freedom
+            gaps = (gaps / ratios.sqrt()[..., None]).nan_to_num(0, 0, 0).abs().amax(0).view(-1, len(self)).squeeze(0)
+        squares = gaps.square() * disagrees(gaps, before.variance + noise)
+        kinds = self.kind.expand_as(squares)
+        largest = squares.new_zeros(*squares.shape[:-1], len(self.wrts)).scatter_reduce(-1, kinds, squares, "amax")
+        return largest.gather(-1, kinds)
 
 
 class Contradiction(ValueError):
@@ -171,7 +183,7 @@ class RepeatsDiffer(Contradiction):
 
 
 def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations:
-    layout, levels = boundaries.layout, torch.nn.functional.pad(runs.Y, (0, 1), value=torch.nan)
+    layout, levels = boundaries.layout, torch.nn.functional.pad(runs.values, (0, 1), value=torch.nan)
     tables = [runs.X, *(extra.X for extra in runs.derivatives), *(samples.X.to(runs.X) for samples in layout.samples)]
     sites, groups = torch.cat(tables), defaultdict[Wrt, list[tuple[Tensor, ...]]](list)
     numbers, *others = torch.arange(len(sites), device=sites.device).split([*map(len, tables)])
@@ -182,14 +194,14 @@ def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations
         run, spare = site if site is numbers else none, order >= FITTED_SAMPLES * max(4, boundaries.dim)
         groups[wrt].append((site, values, variance, run, none + 1 + source, spare, place))
 
-    add((), numbers, runs.Y, runs.variance)
-    columns = (~runs.gradients.isnan()).any(0).nonzero().flatten().tolist()
+    add((), numbers, runs.values, runs.variance[:, 0])
+    columns = (~runs.slopes.isnan()).any(0).nonzero().flatten().tolist()
     for column in sorted(columns, key=lambda column: column not in boundaries.fixed_columns):
-        add((column,), numbers, runs.gradients[:, column], torch.zeros_like(runs.Y))
+        add((column,), numbers, runs.slopes[:, column], torch.zeros_like(runs.values))
     for extra in runs.derivatives:
         add(extra.wrt, others.pop(0), extra.values, extra.variance)
     for number, samples in enumerate(layout.samples):
-        y = samples.y.to(runs.Y)
+        y = samples.y.to(runs.values)
         add((), others.pop(0), y, torch.full_like(y, torch.nan if samples.error else 0.0), number)
     parts, widths = [], scales.width.tolist()
     for kind, (wrt, found) in enumerate(groups.items()):

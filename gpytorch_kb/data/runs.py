@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,86 +81,70 @@ class Derivatives:
 
 @dataclass(frozen=True)
 class Runs:
-    """`n` runs. NaN marks a value or a partial that was not observed, and a variance that is to be inferred."""
+    """`n` runs of `k` outputs. NaN marks a value or a partial that is missing, and a variance that is to be inferred."""
 
     X: Tensor
     Y: Tensor
     variance: Tensor
-    gradients: Tensor
+    """`n x k`, like `Y`."""
+    gradients: Tensor | None = None
+    """`n x k x d`."""
     derivatives: tuple[Derivatives, ...] = ()
-    output_names: Names = None
+    """Only a model of one output has any."""
 
-    def __post_init__(self) -> None:
-        observed = (self.Y, self.gradients, *(extra.values for extra in self.derivatives))
-        rows = sum(int((~values.isnan()).sum()) for values in observed)
-        slopes, dim = int((~self.gradients.isnan()).sum()), self.X.shape[1]
-        require_few_rows(rows - slopes * (1 - len(self.X) / dim) * is_reducible(len(self.X), dim))
+    @property
+    def values(self) -> Tensor:
+        """`n`, where there is one output."""
+        return self.Y[:, 0]
 
-    @classmethod
-    def checked(
-        cls,
-        X: ArrayLike,
-        Y: ArrayLike,
-        variance: ArrayLike,
-        gradients: ArrayLike,
-        dim: int | None,
-        names: Names,
-        labels: tuple[str, str, str, str] = ("train_X", "train_Y", "train_Yvar", "train_dY"),
-        missing: bool = False,
-    ) -> Runs:
-        """Runs from what a user passed. `variance` may be "infer". `missing` allows NaN in `Y`."""
-        given, names = (X, Y, variance, gradients), names or column_names(X)
-        for one, other in itertools.combinations(range(4), 2):
-            require_same_index(given[one], given[other], labels[other])
-        X = as_points(X, labels[0], dim, names)
-        output_names = column_names(Y) or ((Y.name,) if isinstance(getattr(Y, "name", None), str) and Y.name else None)
-        Y = next(iter(Y.values())) if isinstance(Y, dict) and len(Y) == 1 else Y
-        count, dim = X.shape
-        if Y is None and gradients is None and count:
-            raise ValueError(
-                f"{labels[0]} has {count} rows, but {labels[1]} is None. Give the outputs, or the gradients."
-            )
-        Y = X.new_full((count,), torch.nan) if Y is None else as_values(Y, labels[1], count, missing)
-        if isinstance(variance, str) and variance != "infer":
-            raise ValueError(
-                f'{labels[2]} is {variance!r}. Use None for a deterministic simulator, variances, or "infer".'
-            )
-        if isinstance(variance, str):
-            variance = X.new_full((count,), torch.nan)
-        else:
-            variance = as_variances(0.0 if variance is None else variance, labels[2], count)
-        if gradients is None:
-            gradients = torch.full_like(X, torch.nan)
-        else:
-            gradients = as_tensor(in_column_order(gradients, labels[3], names, partial=True), labels[3], allow_nan=True)
-            gradients = gradients.squeeze(1) if gradients.ndim == 3 else gradients  # Jacobians of one output.
-            gradients = as_points(gradients, labels[3], dim, allow_nan=True)
-            if len(gradients) != count:
-                raise ValueError(
-                    f"{labels[3]} has shape {tuple(gradients.shape)}, but needs {(count, dim)}, like {labels[0]}. "
-                    "Put NaN where a partial was not observed."
-                )
-        return cls(X, Y.to(X), variance.to(X), gradients.to(X), (), output_names)
+    @property
+    def slopes(self) -> Tensor:
+        """`n x d`, where there is one output."""
+        return self.all_gradients[:, 0]
 
-    def plus(self, more: Runs) -> Runs:
-        columns = (
-            torch.cat([getattr(self, f), getattr(more, f).to(self.X)]) for f in ("X", "Y", "variance", "gradients")
-        )
-        X, Y, variance, gradients = columns
-        return replace(self, X=X, Y=Y, variance=variance, gradients=gradients)
-
-    def to(self, device: torch.device) -> Runs:
-        extras = tuple(extra.resolved(self.X.shape[1], None, device) for extra in self.derivatives)
-        return Runs(
-            self.X.to(device),
-            self.Y.to(device),
-            self.variance.to(device),
-            self.gradients.to(device),
-            extras,
-            self.output_names,
-        )
+    @property
+    def all_gradients(self) -> Tensor:
+        if self.gradients is None:
+            return self.Y.new_tensor(torch.nan).expand(*self.Y.shape, self.X.shape[1])
+        return self.gradients
 
     @property
     def sites(self) -> Tensor:
         """Every point at which something was observed."""
         return torch.cat([self.X, *(extra.X for extra in self.derivatives)])
+
+    def require_few_rows(self) -> None:
+        """For one output."""
+        observed = (self.values, self.slopes, *(extra.values for extra in self.derivatives))
+        rows = sum(int((~values.isnan()).sum()) for values in observed)
+        slopes, (count, dim) = int((~self.slopes.isnan()).sum()), self.X.shape
+        require_few_rows(rows - slopes * (1 - count / dim) if is_reducible(count, dim) else rows)
+
+    def missing(self) -> Tensor:
+        """`k` rows of flags, one for each number that an output may have."""
+        if self.gradients is None:
+            return self.Y.isnan().T
+        return torch.cat([self.Y.isnan().T, self.gradients.isnan().transpose(0, 1).flatten(1)], 1)
+
+    def of(self, outputs: Sequence[int] | np.ndarray) -> Runs:
+        gradients = None if self.gradients is None else self.gradients[:, outputs]
+        return replace(self, Y=self.Y[:, outputs], variance=self.variance[:, outputs], gradients=gradients)
+
+    def at(self, rows: Tensor) -> Runs:
+        gradients = None if self.gradients is None else self.gradients[rows]
+        return Runs(self.X[rows], self.Y[rows], self.variance[rows], gradients, self.derivatives)
+
+    def with_variance(self, variance: float) -> Runs:
+        return replace(self, variance=torch.full_like(self.Y, variance))
+
+    def plus(self, more: Runs) -> Runs:
+        more, gradients = more.to(self.X.device), None
+        if self.gradients is not None or more.gradients is not None:
+            gradients = torch.cat([self.all_gradients, more.all_gradients])
+        variance = torch.cat([self.variance, more.variance])
+        return Runs(torch.cat([self.X, more.X]), torch.cat([self.Y, more.Y]), variance, gradients, self.derivatives)
+
+    def to(self, device: torch.device) -> Runs:
+        gradients = None if self.gradients is None else self.gradients.to(device)
+        extras = tuple(extra.resolved(self.X.shape[1], None, device) for extra in self.derivatives)
+        return Runs(self.X.to(device), self.Y.to(device), self.variance.to(device), gradients, extras)

@@ -68,13 +68,13 @@ def level_and_spread(
     runs: Runs, boundaries: Sequence[KnownBoundary], sampled: Tensor, width: Tensor
 ) -> tuple[float, float]:
     """From the runs; failing that from the boundaries too, then the derivatives; failing all, 0 for both."""
-    informative = ~runs.Y.isnan()
+    informative = ~runs.values.isnan()
     for boundary in boundaries:
         informative &= bool(boundary.wrt or not boundary.exact) | (boundary.offset(runs.X, width) > 0)
-    values = runs.Y[informative].unique()
+    values = runs.values[informative].unique()
     pooled = torch.cat([values, sampled])
     level = (values if len(values) > 2 else pooled).mean().nan_to_num(0.0).item()
-    changes = [(runs.gradients * width).flatten(), *(d.values * width[list(d.wrt)].prod() for d in runs.derivatives)]
+    changes = [(runs.slopes * width).flatten(), *(d.values * width[list(d.wrt)].prod() for d in runs.derivatives)]
     for spread in (
         values.std() if len(values) > 2 else 0,
         pooled.std() if len(pooled) > 1 else 0,

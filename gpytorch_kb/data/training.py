@@ -1,29 +1,30 @@
-"""Everything that a model has been told."""
+"""Everything that a model has been told of one output."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpytorch_kb import tuning
 from gpytorch_kb.boundaries import KnownFunction
-from gpytorch_kb.boundaries.agreement import require_agreement
+from gpytorch_kb.boundaries.agreement import GROSS_DISAGREEMENT, require_agreement
 from gpytorch_kb.boundaries.layout import Layout
-from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.boundaries.projected import BoundarySet, known_on
 from gpytorch_kb.data.evidence import EvidenceSamples
 from gpytorch_kb.data.gradient_check import warn_of_contradictions
 from gpytorch_kb.data.observations import Observations, observe
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.data.scales import Scales, boxes, level_and_spread
 from gpytorch_kb.inputs import Names, Wrt
-from gpytorch_kb.processes.prior import Prior
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.processes.mean import ConditionalMean
 from gpytorch_kb.processes.trend import Trend
 
-WIDE = 1500
 DEGREES = {"auto": 0, "constant": 0, "linear": 1}
 
 
@@ -49,11 +50,12 @@ class TrainingData:
         new_variance: float,
         spread: float,
     ) -> TrainingData:
-        """Check it all, and find its scales. `spread` stands for the output's if nothing that is known varies."""
+        """Check the boundaries, and find the scales. `spread` stands for the output's if nothing that is known varies."""
         if isinstance(trend, str) and trend not in DEGREES:
             raise ValueError(f'trend is {trend!r}. Use "auto", "constant", "linear", a number or a function.')
         trend = trend if isinstance(trend, str | KnownFunction) else KnownFunction(trend, "The trend")
         boundaries, stated = layout.given, bounds is not None
+        runs.require_few_rows()
         layout.require_within_limit(trend != "linear" if isinstance(trend, str) else trend.constant is not None)
         bounds, box = boxes(runs.sites, layout, bounds)
         samples = EvidenceSamples(layout.boundaries, box, bounds)
@@ -63,10 +65,8 @@ class TrainingData:
         errors = sum(bool(each.error) for each in layout.stated)
         scales = Scales(bounds, box, level, seen or max(spread, 1e-6 * abs(level)), stated, len(runs.X), errors)
         require_agreement(boundaries, samples.probes, bounds, scales.spread)
-        data = cls(runs, BoundarySet(layout, bounds), trend, scales, samples, names, new_variance)
-        len(data.observations)  # Runs that contradict each other or a boundary are refused at once.
         warn_of_contradictions(runs, scales.width, names)
-        return data
+        return cls(runs, BoundarySet(layout, bounds), trend, scales, samples, names, new_variance)
 
     @classmethod
     def at_scales(
@@ -85,7 +85,21 @@ class TrainingData:
 
     def plus(self, more: Runs) -> TrainingData:
         """With further runs, at the same scales."""
-        return replace(self, runs=self.runs.plus(more))
+        runs = self.runs.plus(more)
+        runs.require_few_rows()
+        return replace(self, runs=runs)
+
+    def for_outputs(self, boundaries: BoundarySet) -> TrainingData:
+        """With boundaries that give the values of several outputs. The runs, and so the rows, stay those of one."""
+        data = replace(self, boundaries=boundaries)
+        data.__dict__["observations"] = self.observations
+        return data
+
+    def to(self, device: torch.device) -> TrainingData:
+        scales = self.scales._replace(bounds=self.scales.bounds.to(device), box=self.scales.box.to(device))
+        return self.at_scales(
+            self.runs.to(device), self.layout, self.stated_trend, scales, self.names, self.new_variance
+        )
 
     def with_noise(self, inferred: bool) -> TrainingData:
         """With every run that has no stated variance taken as noisy, or as exact."""
@@ -95,7 +109,7 @@ class TrainingData:
         runs = replace(self.runs, variance=self.runs.variance.masked_fill(unstated, variance))
         return replace(self, runs=runs, new_variance=variance)
 
-    @cached_property
+    @lazy
     def _trusted(self) -> TrainingData | None:
         kept = [each for each in self.layout.stated if each.error != "infer" or each in self.layout.samples]
         if len(kept) == len(self.layout.stated):
@@ -112,17 +126,32 @@ class TrainingData:
     def layout(self) -> Layout:
         return self.boundaries.layout
 
-    @cached_property
+    @lazy
     def observations(self) -> Observations:
         return observe(self.runs, self.boundaries, self.scales)
 
-    @cached_property
+    @lazy
     def fitted_observations(self) -> Observations:
         """Rows beside a boundary do not steer a fit, since they may disagree with it, unless they are most of them."""
         rows = self.observations[~self.observations.spare]
         return away if 2 * len(away := rows[~rows.beside]) >= len(rows) else rows
 
-    @cached_property
+    @lazy
+    def noise_on_boundaries(self) -> tuple[Tensor, Tensor]:
+        """The values of the noisy runs that lie on an exact boundary and differ from it, and their gaps from it.
+
+        They are no rows, since they say nothing of the simulator. A run that agrees may have come from the formula.
+        """
+        runs, known = self.runs, self.runs.values.clone()
+        for boundary in self.layout.boundaries if math.isnan(self.new_variance) else ():
+            if boundary.exact and not boundary.wrt:
+                on = (boundary.offset(runs.X, self.scales.width) == 0) & runs.variance[:, 0].isnan()
+                known[on] = known_on(boundary, runs.X[on], (), self.scales.bounds)
+        gaps = runs.values - known
+        differs = gaps.abs() > GROSS_DISAGREEMENT * self.scales.spread
+        return runs.values[differs], gaps[differs]
+
+    @lazy
     def trend(self) -> Trend:
         stated, box = self.stated_trend, self.scales.box
         if isinstance(stated, str):
@@ -131,13 +160,13 @@ class TrainingData:
             partial(stated, box=self.scales.bounds) if stated.constant is None else box.new_tensor(stated.constant)
         )
 
-    @cached_property
+    @lazy
     def projected_coordinates(self) -> int:
         """How many numbers a point and the projections that its mean needs take up."""
-        projects = Prior([], trend=self.trend).on_boundaries(self.boundaries).projects or self.trend.degree > 0
+        projects = ConditionalMean(self.trend, self.boundaries, None).projects or self.trend.degree > 0
         return self.boundaries.dim * (len(self.layout.projections) if projects else 1)
 
-    @cached_property
+    @lazy
     def level_is_unknown(self) -> bool:
         """Whether there are derivatives, but no value to fix the constant that they leave open."""
         rows = self.observations
@@ -147,7 +176,7 @@ class TrainingData:
     @property
     def is_wide(self) -> bool:
         """Whether there are so many slopes that only the GPs that can reduce them are affordable."""
-        return len(self.observations) > WIDE and self.observations.span is not None
+        return len(self.observations) > tuning.WIDE_ROWS and self.observations.span is not None
 
     @property
     def orders(self) -> list[Wrt]:

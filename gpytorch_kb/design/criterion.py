@@ -34,7 +34,7 @@ class IntegratedVariance:
     def __init__(self, description: Description, process: Process, mc_points: Tensor, gradients: bool) -> None:
         self.description, self.process, self.gradients = description, as_posterior(process), gradients
         with torch.no_grad():
-            self.region = self.process.at([Segment(mc_points)], mean=False)
+            self.region = self.process.at([Segment(mc_points)])
             self.now = self.region.variance.mean(-1)
 
     def __call__(self, X: Tensor) -> Tensor:
@@ -73,4 +73,4 @@ def integrated_variance(
     if X_new is not None and len(X_new := description.points(X_new, "X_new")):
         process = after_runs(description, process, X_new, gradients)
     block = min(2048, getattr(description.source, "block", 2048))
-    return torch.cat([process.at([Segment(x)], mean=False).variance for x in points.split(block)], -1).mean(-1)
+    return torch.cat([process.at([Segment(x)]).variance for x in points.split(block)], -1).mean(-1)

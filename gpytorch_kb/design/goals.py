@@ -100,16 +100,16 @@ class Search(NamedTuple):
 
     def _globally(self, model: KnownBoundaryGP, runs: Runs, X: Tensor, failed: Tensor, count: int, seed: int) -> Tensor:
         """`X` and more, up to `count`. Each is taken to give what is expected, and a failed run a middling value."""
-        points, values = runs.X, self.sign * model.predict(runs.X).mean  # Noisy runs flatter the best of them.
+        points, values = runs.X, self.sign * model.predict_mean(runs.X)  # Noisy runs flatter the best of them.
         if len(failed):
-            dull = (self.sign * model.predict(failed).mean).minimum(values.median())
+            dull = (self.sign * model.predict_mean(failed)).minimum(values.median())
             model = model.get_fantasy_model(failed[None], self.sign * dull[None])
         if self.known:
             points, values = torch.cat([points, self.known[0]]), torch.cat([values, self.sign * self.known[1][None]])
         centre, best, new = points[values.argmax()], values.max(), X
         for number in range(count - len(X)):
             if len(new):
-                believed = model.predict(new).mean.view(1, -1)
+                believed = model.predict_mean(new).view(1, -1)
                 model, best = model.get_fantasy_model(new[None], believed), best.maximum((self.sign * believed).max())
             X = torch.cat(
                 [X, new := self._improving(model, centre, best, torch.cat([runs.X, failed, X]), seed + number)]
@@ -117,9 +117,9 @@ class Search(NamedTuple):
         return X
 
     def _locally(self, runs: Runs, failed: Tensor, count: int) -> Tensor:
-        width, kept = self.start.bounds.diff(dim=0)[0], ~runs.Y.isnan()
-        scaled = runs.X[kept] / width, -self.sign * runs.Y[kept], -self.sign * runs.gradients[kept] * width
-        X = (local_steps(*scaled, runs.variance[kept], self.box / width, count) * width).clamp(*self.box)
+        width, kept = self.start.bounds.diff(dim=0)[0], ~runs.values.isnan()
+        scaled = runs.X[kept] / width, -self.sign * runs.values[kept], -self.sign * runs.slopes[kept] * width
+        X = (local_steps(*scaled, runs.variance[kept, 0], self.box / width, count) * width).clamp(*self.box)
         return X[~self._is_wasted(X, torch.cat([runs.X, failed]))]
 
     @outside_inference_mode
@@ -129,7 +129,7 @@ class Search(NamedTuple):
     ) -> Tensor:
         """`fitted` gives the model of all the runs, which a local step does without."""
         X, (made, dim) = runs.X[:0], runs.X.shape
-        sloped = made > 0 and not runs.gradients[(self.sign * runs.Y).nan_to_num(-torch.inf).argmax()].isnan().any()
+        sloped = made > 0 and not runs.slopes[(self.sign * runs.values).nan_to_num(-torch.inf).argmax()].isnan().any()
         started = made >= min(dim + 2, 10) or (sloped and dim > FEW_INPUTS)
         if sloped and started and (dim > FEW_INPUTS or (made // count) % 2):
             with warnings.catch_warnings(action="ignore"):  # They would be about a model that the user never sees.

@@ -61,7 +61,7 @@ def warp_design(model: Any, X: ArrayLike) -> Tensor:
     for column in {column for boundary in description.boundaries for column in boundary.fixed}:
         points = others.repeat(len(grid), 1, 1)
         points[..., column] = from_unit(torch.from_numpy(grid), bounds[:, column])[:, None]
-        variance = prior.at([Segment(points.flatten(0, 1))], mean=False).prior_variance.view(-1, len(grid), 32).mean(2)
+        variance = prior.at([Segment(points.flatten(0, 1))]).prior_variance.view(-1, len(grid), 32).mean(2)
         density = (variance / variance.sum(1, keepdim=True)).sum(0).cpu().numpy()
         cumulative = cumulative_trapezoid(density, grid, initial=0)
         moved = np.interp(unit[:, column] * cumulative[-1], cumulative, grid)

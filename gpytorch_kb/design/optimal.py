@@ -27,8 +27,8 @@ VAGUE_TREND = 1e-3
 def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Tensor:
     """Add the candidate whose value removes the most variance, one at a time."""
     process = criterion.process
-    moments = process.at([Segment(candidates)], mean=False)
-    with_region, with_candidates = process.covariance(moments, criterion.region), process.covariance(moments, moments)
+    moments = process.at([Segment(candidates)])
+    with_region, with_candidates = moments.covariance(criterion.region), moments.covariance(moments)
     noise = criterion.description.source.row_noise(moments.rows) + 10 * process.nugget * moments.prior_variance
     with_region, with_candidates = (part.reshape(-1, *part.shape[-2:]) for part in (with_region, with_candidates))
     chosen: list[int] = []
@@ -80,7 +80,7 @@ def v_optimal(
         candidates = sobol_points(bounds, wanted, 2 * seed + 1)
     with torch.no_grad():
         process, taken = as_posterior(planning_process(description.source, seed)), description.X
-    variance = process.prior.at([Segment(candidates)], mean=False).prior_variance.max().item()
+    variance = process.prior.at([Segment(candidates)]).prior_variance.max().detach()
     process = replace(process, trend_precision=VAGUE_TREND / variance)
     if X_pending is not None and len(pending := description.points(X_pending, "X_pending")):
         with torch.no_grad():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from gpytorch_kb.data.observations import observe
+from gpytorch_kb.data.reading import Tables
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.design.goals import Search
 from gpytorch_kb.design.ledger import Entry, Ledger
@@ -27,31 +27,31 @@ class _Start:
     """The starting model. Nothing else in the loop knows a model's internals."""
 
     def __init__(self, model: KnownBoundaryGP) -> None:
-        self.state, self.data, self.probes = model.state, model.state.data, model.state.data.samples.probes
-        runs = self.state.table if self.state.output_shape else self.data.runs
-        slopes = [self.probes.new_empty(0) if runs.gradients is None else runs.gradients.flatten()]
-        slopes += [extra.values for extra in self.data.runs.derivatives]
-        self.numbers = {"X": runs.X, "Y": runs.Y.nan_to_num(0.0), "slopes": torch.cat(slopes), "bounds": model.bounds}
+        self.state, self.probes = model.state, model.state.data.samples.probes
+        runs = self.state.runs
+        has_slopes = runs.gradients is not None or not self.state.output_shape  # As checkpoints have them.
+        slopes = [runs.all_gradients.flatten() if has_slopes else runs.X.new_empty(0)]
+        slopes += [extra.values for extra in runs.derivatives]
+        values = (runs.Y if self.state.output_shape else runs.values).nan_to_num(0.0)
+        self.numbers = {"X": runs.X, "Y": values, "slopes": torch.cat(slopes), "bounds": model.bounds}
         self.last_fresh: tuple[list[Entry], KnownBoundaryGP] | None = None
 
-    def _runs(self, entries: list[Entry]) -> Any:
+    def _runs(self, entries: list[Entry]) -> Runs:
         X, Y = (self.probes.new_tensor([entry[key] for entry in entries]) for key in ("x", "value"))
-        blank = torch.full((*Y.shape[1:], X.shape[1]), torch.nan)
-        slopes = [blank.to(X) if e["gradient"] is None else X.new_tensor(e["gradient"]) for e in entries]
-        if not self.state.output_shape:
-            return Runs(X, Y, torch.full_like(Y, self.data.new_variance), torch.stack(slopes))
-        return self.state.checked(X, Y, None, torch.stack(slopes) if any(e["gradient"] for e in entries) else None)
+        blank = X.new_full((*Y.shape[1:], X.shape[1]), torch.nan)
+        slopes = [blank if entry["gradient"] is None else X.new_tensor(entry["gradient"]) for entry in entries]
+        has_slopes = any(entry["gradient"] for entry in entries)
+        return self.state.read(Tables(X, Y, None, torch.stack(slopes) if has_slopes else None))
 
     def all_runs(self, finished: list[Entry]) -> Runs:
-        return self.data.runs.plus(self._runs(finished)) if finished else self.data.runs
+        """For one output."""
+        runs = self.state.runs.plus(self._runs(finished)) if finished else self.state.runs
+        return self.state.groups[0].as_own(runs)
 
-    def check(self, entry: Entry) -> None:
-        """A run may lie on a boundary and disagree with it."""
-        runs = self._runs([entry])
-        if not self.state.output_shape:
-            observe(runs, self.data.boundaries, self.data.scales)
-        elif any(all(entry["x"][c] == at for c, at in boundary.fixed.items()) for boundary in self.state.boundaries):
-            self.state.replanned(runs, self.state)
+    def check(self, ledger: Ledger, entry: Entry) -> None:
+        """A run may lie on a boundary and disagree with it, by more than the noise that the others allow."""
+        if any(all(entry["x"][c] == at for c, at in boundary.fixed.items()) for boundary in self.state.boundaries):
+            self.state.replanned(self._runs([*ledger.having("value"), entry]), self.state)
 
     @outside_inference_mode
     def refit(self, finished: list[Entry], warm_from: KnownBoundaryGP | None = None) -> KnownBoundaryGP:
@@ -61,7 +61,7 @@ class _Start:
 
     def quick_refit(self, finished: list[Entry]) -> KnownBoundaryGP:
         """Fit afresh at 8, 10, 12, 14, 16, 20 ... runs, and warm from there, so a resumed loop gets the same model."""
-        total = len(self.state.X) + len(finished)
+        total = len(self.state.runs.X) + len(finished)
         earlier = finished[: max(0, len(finished) - total % 2 ** max(0, total.bit_length() - 3))]
         if self.last_fresh is None or self.last_fresh[0] != earlier:
             self.last_fresh = earlier, self.refit(earlier)
@@ -75,7 +75,7 @@ class _Start:
         if search:
             return search.propose(self.all_runs(finished), partial(self.quick_refit, finished), count, failed, own_seed)
         current = self.quick_refit(finished)
-        gradients = not current.state.data.runs.gradients.isnan().all()
+        gradients = not current.state.data.runs.slopes.isnan().all()
         return v_optimal(current, count, gradients, mc_points, own_seed, failed)
 
 
@@ -158,7 +158,7 @@ def sequential_design(
         ledger.kept_in(checkpoint),
         tqdm(total=n, initial=len(ledger.having("value", "failure")), unit="run") as progress,
     ):
-        runner = Runner(simulator, executor, shape, start.check, ledger, progress)
+        runner = Runner(simulator, executor, shape, partial(start.check, ledger), ledger, progress)
         try:
             _finish(runner, partial(start.propose, search, mc_points, seed), n, batch_size)
         except BaseException as reason:

@@ -8,11 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.design.space import refine
 from gpytorch_kb.fitting.objective import Likelihood
 from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.members.kernels import Multiquadric
 from gpytorch_kb.processes.process import Process
-from gpytorch_kb.state.build import build_state
+from gpytorch_kb.state.build_group import build_group
 
 FIRST_RADIUS, LEAST_RADIUS, NEAREST = 0.15, 1e-9, 20
 CAUTION = 0.15
@@ -41,12 +43,12 @@ def _radius(X: Tensor, values: Tensor) -> float:
 def _local_model(X: Tensor, values: Tensor, slopes: Tensor, variance: Tensor) -> Process:
     """It has one lengthscale. Runs along a path cannot fix one for each input, and a search does worse with them."""
     box = X.new_tensor([[-1.0], [1.0]]).expand(2, X.shape[1]) * X.abs().max().clamp_min(1)
-    noise = "infer" if variance.isnan().any() else variance
-    build = partial(build_state, X, values, bounds=box, train_Yvar=noise, train_dY=slopes, kernel="multiquadric")
-    state, lengths = build(lengthscale=1.0), X.shape[1] ** 0.5 * 2 ** torch.arange(-1, 7).to(X)
-    likelihood, hyper = Likelihood(state.data.observations, state.data), state.stored.read()[0]
-    fits = [likelihood.profiled(hyper.updated(lengthscale=length.expand(X.shape[1]))) for length in lengths]
-    return build(lengthscale=lengths[torch.stack(fits).argmax()]).fitted(warm=False).process()
+    runs = Runs(X, values[:, None], variance[:, None], slopes[:, None])
+    build = partial(build_group, runs, new_variance=variance.mean().item(), bounds=box, kernel=Multiquadric.saved_as)
+    group, lengths = build(lengthscale=1.0), X.shape[1] ** 0.5 * 2 ** torch.arange(-1, 7).to(X)
+    likelihood, (member,) = Likelihood(group.data.observations, group.data), group.stored.read()
+    fits = [likelihood.profiled(member.with_parts(member.kernel.shortened(length))) for length in lengths]
+    return build(lengthscale=lengths[torch.stack(fits).argmax()]).fitted_alone().ensemble().process
 
 
 def local_steps(X: Tensor, values: Tensor, slopes: Tensor, variance: Tensor, box: Tensor, count: int) -> Tensor:

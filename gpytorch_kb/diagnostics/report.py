@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from scipy import stats
 from torch import Tensor
 
 from gpytorch_kb.inputs import Column, Names, column_index, column_label, require_unambiguous
+from gpytorch_kb.lazy import lazy
 from gpytorch_kb.processes.prediction import Prediction
 
 SHOWN = 10
@@ -215,7 +215,7 @@ class Reports:
         require_unambiguous([output], "The index", self.names)
         return self._report(column_index(output, "The index", len(self), self.names, "outputs"))
 
-    @cached_property
+    @lazy
     def pooled(self) -> Report:
         """All the outputs as one. The inputs are left out, since a field would repeat them too often."""
         return replace(self, inputs={})._report(slice(None))

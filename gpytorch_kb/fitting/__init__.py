@@ -1,1 +1,1 @@
-"""The hyperparameters, the objective, and the search for its maximum."""
+"""From data to weighted members: propose them, search, assess and weigh. See docs/fitting.md."""

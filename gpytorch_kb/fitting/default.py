@@ -1,262 +1,222 @@
-"""The default fit, from start to finish. See docs/fitting.md."""
+"""The fit of one output, from start to finish. See docs/fitting.md."""
 
 import contextlib
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from gpytorch_kb.data.observations import Observations, RepeatsDiffer
+from gpytorch_kb import tuning
+from gpytorch_kb.data.observations import Contradiction, Observations
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.calibration import MOST_MEMBERS, assessed, checked_by_runs, humbled, weighted
-from gpytorch_kb.fitting.detachment import warn_if_detached
-from gpytorch_kb.fitting.hyperparameters import (
-    NOISES,
-    UNBOUNDED,
-    Calibration,
-    Hyperparameters,
-    declarations,
-    flat_in_root,
+from gpytorch_kb.fitting import noise, scarce
+from gpytorch_kb.fitting.assessment import (
+    Candidate,
+    assessed,
+    checked_by_runs,
+    weighted,
+    with_least_error,
+    with_weights,
 )
-from gpytorch_kb.fitting.noise import noticed, pays, twins
+from gpytorch_kb.fitting.detachment import warn_if_detached
 from gpytorch_kb.fitting.objective import Likelihood
-from gpytorch_kb.fitting.pool import FitOptions, Pool
-from gpytorch_kb.fitting.search import Candidate, Search
-from gpytorch_kb.processes.posterior import Posterior
-
-AVERAGED, SINGLE, STATIONARY = (12, 35), (6, 25), (6, 35)
-"""By the kind of fit: the evaluations after which only the most promising candidates go on, and the most in all."""
-HEDGE = 0.02
-"""The weight of the member for coarse grids. Its variance is five times its estimate, to make up for so little."""
-WARM_EVALUATIONS = 6
-SCREENING_ROWS = 250
-SCARCE = 12
-"""Up to this many rows, the boundaries' samples help to shape the members. With more, they only make them too sure."""
+from gpytorch_kb.fitting.recipes import proposals, starting_member
+from gpytorch_kb.fitting.search import Found, Search
+from gpytorch_kb.members.conditioned import Conditioned
+from gpytorch_kb.members.errors import Distrust
+from gpytorch_kb.members.member import Member
+from gpytorch_kb.members.noise import Noise, RunNoise
+from gpytorch_kb.members.options import FitOptions
+from gpytorch_kb.members.problem import Problem
 
 
-def _stages(observations: Observations) -> list[Observations]:
+def _subsets(rows: Observations) -> list[Observations]:
     """Growing random subsets of the points, then all of them."""
-    stages, rows = [], observations.reduced_size
-    size = max(
-        SCREENING_ROWS, 12 * (observations.boundaries.dim if observations.span is None else observations.span.shape[1])
-    )
-    while 1.6 * size < rows:
-        _, point = observations.sites.unique(dim=0, return_inverse=True)
-        luck = torch.from_numpy(np.random.default_rng(0).random(len(observations))).to(point.device)[
-            point[observations.site] % len(observations)
-        ]
-        share = (size / rows) ** (1 if observations.span is None else 0.5)
-        stages.append(observations[luck <= luck.kthvalue(round(share * len(luck))).values])
-        size *= 3
-    return [*stages, observations]
+    dim = rows.boundaries.dim if rows.span is None else rows.span.shape[1]
+    subsets, size = [], max(tuning.SCREENING_ROWS, tuning.SCREENING_ROWS_PER_INPUT * dim)
+    while tuning.WORTHWHILE_SUBSET * size < rows.reduced_size:
+        point = rows.sites.unique(dim=0, return_inverse=True)[1][rows.site]
+        luck = torch.from_numpy(np.random.default_rng(0).random(len(rows))).to(point.device)[point % len(rows)]
+        share = (size / rows.reduced_size) ** (1 if rows.span is None else 0.5)
+        subsets.append(rows[luck <= luck.kthvalue(round(share * len(luck))).values])
+        size *= tuning.SUBSET_GROWTH
+    return [*subsets, rows]
 
 
-def _may_doubt(candidate: Candidate) -> bool:
-    """With the lengthscale fixed, what looks like noise may only be the wrong lengthscale."""
-    return any(name.endswith("lengthscale") for name in candidate.searched)
+def _kinds_of_noise(member: Member) -> list[type[Noise]]:
+    return [type(own) for own in member.noises]
 
 
 class _Fit:
-    def __init__(self, data: TrainingData, given: Hyperparameters, options: FitOptions) -> None:
-        self.data, self.given, self.options, self.declared = data, given, options, declarations(data.scales)
-        if not isinstance(given.kernel, str):
-            self.declared |= given.kernel.declarations(self.declared["lengthscale"].unit)
-        if math.isnan(data.new_variance) and "noise" not in options.doubted and "shape" in options.free:
-            # Told of noise, take the most that the runs allow. A flexible GP would otherwise fit a few runs' noise.
-            self.declared["noise"] = self.declared["noise"]._replace(penalty=flat_in_root)
-        self.pool, self.shaped = Pool(data, options, self.declared), "shape" in options.free
-        self.review, self.evaluations = (AVERAGED if options.average else SINGLE) if self.shaped else STATIONARY
-        self.stated_noise = bool((data.fitted_observations.variance > 0).any())
-        self.stated_errors = bool(data.layout.emulated_samples) or any(
-            0 < b.doubt < math.inf for b in data.layout.stated
-        )
-        self.announced = frozenset({"noise"} if math.isnan(data.new_variance) else ())
+    """`given` holds whatever the user fixed."""
+
+    def __init__(self, problem: Problem, given: Member) -> None:
+        self.problem, self.data, self.learnt, self.given = problem, problem.data, problem.learnt, given
+        self.announced = [RunNoise] if math.isnan(self.data.new_variance) else []
+        self.budget = tuning.STATIONARY
+        if self.learnt.shape:
+            self.budget = tuning.AVERAGED if problem.options.average else tuning.SINGLE
+
+    @property
+    def _has_stated_errors(self) -> bool:
+        layout = self.data.layout
+        return bool(layout.emulated_samples) or any(0 < known.doubt < math.inf for known in layout.stated)
+
+    @property
+    def _is_profiled(self) -> bool:
+        """Not if any variance is fixed, since it could not be scaled with the outputscale."""
+        options = self.problem.options
+        has_fixed_noise = any(not own.is_learnt(options) for own in self.given.noises)
+        has_fixed_error = not self.learnt.errors and any(known.error == "infer" for known in self.data.layout.stated)
+        is_fixed = self.problem.has_stated_noise or has_fixed_noise or self._has_stated_errors or has_fixed_error
+        return self.learnt.outputscale and not is_fixed
 
     def search(self, rows: Observations) -> Search:
-        free = self.options.free
-        fixed_noise = self.stated_noise or bool(self.announced - free - self.options.doubted)
-        fixed_noise |= self.stated_errors or "error" in self.given.values.keys() - free
-        if "noise" in self.options.doubted:  # So that a twin's noise applies. The other candidates have none.
+        if self.problem.options.doubted.values:  # So that a twin's noise applies. The other members have none.
             rows = replace(rows, variance=rows.variance.masked_fill(rows.run_values & (rows.variance == 0), math.nan))
-        scarce = len(rows) <= SCARCE and self.data.samples.informative
-        profile = "outputscale" in free and not fixed_noise
-        return Search(Likelihood(rows, self.data), self.declared, profile, scarce or not self.shaped)
+        has_evidence = len(rows) <= tuning.SCARCE_ROWS or not self.learnt.shape
+        return Search(Likelihood(rows, self.data), self.problem, self._is_profiled, has_evidence)
 
-    def starts(self, search: Search, noises: frozenset[str]) -> list[Candidate]:
-        found = self.pool.candidates(self.pool.start(self.given, noises), "noise" in noises or self.stated_noise)
-        found = [self.prepared(search, candidate) for candidate in found]
-        if search.profile or not (self.stated_errors and "outputscale" in self.options.free):
-            return search.best_starts(found)
-        return [*map(search.rescaled, replace(search, profile=True).best_starts(found))]
-
-    def prepared(self, search: Search, candidate: Candidate) -> Candidate:
-        searched = {
-            name: mask for name, mask in candidate.searched.items() if name != "outputscale" or not search.profile
-        }
-        return candidate._replace(searched=searched, hyper=replace(candidate.hyper, calibration=Calibration()))
+    def starts(self, search: Search, noises: Collection[type[Noise]]) -> list[Member]:
+        members = proposals(starting_member(self.given, self.problem, noises), self.problem)
+        if self._has_stated_errors and self.learnt.outputscale:
+            return [*map(search.rescaled, replace(search, is_profiled=True).best_starts(members))]
+        return search.best_starts(members)
 
     def contest(
-        self, search: Search, candidates: list[Candidate], doubt: bool, evaluations: int, step: float
+        self, search: Search, members: Sequence[Member], budget: tuning.Budget, twins: Sequence[Member] = ()
     ) -> list[Candidate]:
-        """Improve the candidates, and assess them. If they turn out to need noise, do that again with it."""
-        count, probes = len(candidates), self.pool.probes
-        noisy = twins(self.pool, candidates[0]) if doubt and _may_doubt(candidates[0]) else []
+        """Improve the members and assess them. If the twins of the first show noise, do that again with it."""
+        count, most = len(members), tuning.MOST_MEMBERS if self.problem.options.average else tuning.RIVALS
 
-        def promising(found: list[Candidate]) -> list[int]:
+        def promising(found: list[Found]) -> list[int]:
             best = list(range(count))
-            if count > (most := MOST_MEMBERS if self.options.average else 2):
-                best = np.argsort([c.score for c in assessed(search, found[:count], probes)])[:most].tolist()
-            hopeful = [
-                k for k in range(count, len(found)) if found[k].loss < found[0].loss + (1 if self.shaped else -1)
-            ]
-            return [*best, *hopeful, *[0] * bool(hopeful)]
+            if count > most:
+                best = np.argsort([candidate.score for candidate in assessed(search, found[:count])])[:most].tolist()
+            limit = found[0].loss + (tuning.HOPEFUL_NOISE if self.learnt.shape else -tuning.HOPEFUL_NOISE)
+            hopeful = [place for place in range(count, len(found)) if found[place].loss < limit]
+            return [*best, 0, *hopeful] if hopeful else best
 
-        review = self.review, promising
-        found = assessed(search, search.improve(candidates + noisy, evaluations, step, review), probes)
-        many = self.shaped and self.pool.has_many_slopes
-        found[:count] = [checked_by_runs(search, c) if many or c.hyper.rank else c for c in found[:count]]
-        if not (twin := noticed(search, found[:count], found[count:])):
-            return found[:count]
-        noises = NOISES & twin.hyper.values.keys()
-        ratios = {name: twin.hyper.values[name] / twin.hyper.values["outputscale"] for name in noises}
-        others = [
-            c._replace(
-                hyper=c.hyper.updated(**{n: ratio * c.hyper.values["outputscale"] for n, ratio in ratios.items()})
-            )
-            for c in self.starts(search, noises)[1:]
-        ]
-        noisy = self.contest(search, [self.prepared(search, twin), *others], False, self.evaluations, 1.0)
-        return noisy if pays(noisy, found[:count], many) else found[:count]
+        found = search.improve([member.uncalibrated() for member in (*members, *twins)], budget, promising)
+        candidates = assessed(search, found)
+        many_slopes = self.learnt.shape and self.problem.has_many_slopes
+        exact = [checked_by_runs(search, c) if many_slopes or c.member.kernel.rank else c for c in candidates[:count]]
+        if not (twin := noise.noticed(search, exact, candidates[count:])):
+            return exact
+        noisy = self.contest(search, self._with_noise_of(twin.member, search), self.budget)
+        return noisy if noise.pays(noisy, exact, many_slopes) else exact
 
-    def kept(self, candidates: list[Candidate], rows: int) -> list[Candidate]:
-        if not self.shaped:
+    def _with_noise_of(self, twin: Member, search: Search) -> list[Member]:
+        """The twin, and fresh starts of the other members with as much noise for their variance."""
+        members = [twin]
+        for member in self.starts(search, _kinds_of_noise(twin))[1:]:
+            ratio = member.variance.outputscale / twin.variance.outputscale
+            noises = (replace(getattr(member, own.slot), variance=ratio * own.variance) for own in twin.noises)
+            members.append(member.with_parts(*noises))
+        return members
+
+    def twins(self, member: Member, left_out: float = math.inf) -> list[Member]:
+        """With the lengthscale fixed, what looks like noise may only be the wrong lengthscale."""
+        return noise.twins(self.problem, member, left_out) if member.kernel.lengthscale_ranges(self.problem) else []
+
+    def kept(self, candidates: Sequence[Candidate], rows: Observations) -> list[Candidate]:
+        if not self.learnt.shape:
             return [min(candidates, key=lambda candidate: candidate.loss)]
-        rows += int(self.data.observations.spare.sum())
-        return weighted(candidates, 1 if not self.options.average else MOST_MEMBERS if rows < 1000 else 2)
+        is_large = rows.reduced_size + int(self.data.observations.spare.sum()) >= tuning.ROWS_FOR_FEWER_MEMBERS
+        most = tuning.MOST_MEMBERS_FOR_MANY_ROWS if is_large else tuning.MOST_MEMBERS
+        return weighted(candidates, most if self.problem.options.average else 1)
 
-    def finished(self, members: list[Candidate], others: Sequence[Hyperparameters]) -> list[Hyperparameters]:
-        if not math.isfinite(members[0].risk):
-            raise FloatingPointError("No GP could be fitted to these data. Check them for extreme values.")
-        rows = max(1, int((self.data.fitted_observations.source < 0).sum())) if members[0].unknowns else math.inf
-        hypers = [
-            hyper.updated(lengthscale=hyper.values["lengthscale"] * hyper.values.get("reach", 1), reach=None)
-            for hyper in humbled(members, self.data, rows)
-        ]
-        # A later run may not suit a map of the output, as a negative one does not suit a logarithm.
-        reserve = [replace(hyper, weight=0.0) for hyper in others if hyper.is_plain][:1]
-        return hypers if any(hyper.is_plain for hyper in hypers) else hypers + reserve
-
-    def afresh(self) -> tuple[list[Candidate], list[Hyperparameters]]:
-        """The members, and all that were tried, best first."""
-        first, *later = _stages(self.data.fitted_observations)
+    def afresh(self) -> tuple[list[Candidate], list[Member]]:
+        """Those kept, and all that were tried, best first."""
+        first, *later = _subsets(self.data.fitted_observations)
         search = self.search(first)
-        found = self.contest(search, self.starts(search, self.announced), True, self.evaluations, 1.0)
-        members = self.kept(found, self.data.fitted_observations.reduced_size)
+        starts = self.starts(search, self.announced)
+        tried = self.contest(search, starts, self.budget, self.twins(starts[0]))
+        kept = self.kept(tried, self.data.fitted_observations)
         for rows in later:
-            search, few = self.search(rows), rows.reduced_size < 800
-            members = [self.prepared(search, member) for member in members]
-            members = self.kept(self.contest(search, members, few, 20 if few else 8, 0.2), rows.reduced_size)
-        return members, [candidate.hyper for candidate in sorted(found, key=lambda c: c.score)]
+            members, are_few = [own.member for own in kept], rows.reduced_size < tuning.MANY_ROWS
+            twins = self.twins(members[0], kept[0].left_out) if are_few else []
+            budget = tuning.MORE_ROWS if are_few else tuning.MANY_MORE_ROWS
+            kept = self.kept(self.contest(self.search(rows), members, budget, twins), rows)
+        return kept, [candidate.member for candidate in sorted(tried, key=lambda candidate: candidate.score)]
 
-    def warm(self, present: Sequence[Hyperparameters]) -> list[Candidate]:
-        search = self.search(self.data.fitted_observations)
-        members = [self.prepared(search, self.pool.candidate(hyper)) for hyper in present if hyper.weight]
-        return self.contest(search, members, False, WARM_EVALUATIONS, 0.1) if members else []
+    def adjusted(self, present: Sequence[Member]) -> list[Candidate]:
+        members = [replace(member, distrust=None) for member in present if member.weight]
+        return self.contest(self.search(self.data.fitted_observations), members, tuning.WARM) if members else []
 
-    def members(self, present: Sequence[Hyperparameters], warm: bool) -> list[Hyperparameters]:
-        """GPs that do without the doubted boundaries compete too, so that a wrong boundary costs little."""
-        own = [hyper for hyper in present if "sceptical" not in hyper.values]
-        found, others = (self.warm(own), present) if warm else self.afresh()
-        if self.shaped and self.data.trusted is not self.data:
-            sceptic = _Fit(self.data.trusted, self.given, self.options)
-            rivals = sceptic.warm([h for h in present if "sceptical" in h.values]) if warm else sceptic.afresh()[0]
-            found += [c._replace(hyper=c.hyper.updated(sceptical=c.hyper.box.new_ones(1))) for c in rivals]
-            noises = NOISES & min(found, key=lambda c: c.score).hyper.values.keys()
-            found = [c for c in found if NOISES & c.hyper.values.keys() == noises]
-        return self.finished(self.hedged(self.kept(found, self.data.fitted_observations.reduced_size), others), others)
+    def _with_distrust(self, found: list[Candidate], present: Sequence[Member] | None) -> list[Candidate]:
+        """Members that ignore the doubted boundaries compete too, so that a wrong boundary costs little."""
+        fit, distrust = _Fit(replace(self.problem, data=self.data.trusted), self.given), Distrust.start(self.problem)
+        rivals = fit.afresh()[0] if present is None else fit.adjusted([own for own in present if own.distrust])
+        found = found + [rival._replace(member=rival.member.with_parts(distrust)) for rival in rivals]
+        noises = _kinds_of_noise(min(found, key=lambda candidate: candidate.score).member)
+        return [candidate for candidate in found if _kinds_of_noise(candidate.member) == noises]
 
-    def hedged(self, members: list[Candidate], others: Sequence[Hyperparameters]) -> list[Candidate]:
+    def _with_grid_member(self, kept: list[Candidate], others: Sequence[Member]) -> list[Candidate]:
         """A few levels cannot show what happens between them, so one member allows for the most that might."""
-        spacing = self.pool.level_spacing
-        if not (self.shaped and self.options.average and spacing.isfinite().any()):
+        spacing = scarce.level_spacing(self.data)
+        if not (self.learnt.shape and self.problem.options.average and spacing.isfinite().any()):
+            return kept
+        member = next((own for own in others if own.is_plain and not own.distrust), kept[0].member).uncalibrated()
+        member = replace(member, kernel=member.kernel.no_longer_than(spacing), trend=None)
+        (wary,) = assessed(self.search(self.data.fitted_observations), [Found(member, math.inf)])
+        weights = [(1 - tuning.GRID_WEIGHT) * candidate.member.weight for candidate in kept] + [tuning.GRID_WEIGHT]
+        return with_weights([*kept, wary._replace(member=wary.member.widened(tuning.GRID_WIDENING))], weights)
+
+    def members(self, present: Sequence[Member] | None) -> list[Member]:
+        """`present` are those to adjust, or None to start afresh."""
+        rows = self.data.fitted_observations
+        if present is None:
+            found, others = self.afresh()
+        else:
+            found, others = self.adjusted([own for own in present if not own.distrust]), list(present)
+        if self.learnt.shape and self.data.trusted is not self.data:
+            found = self._with_distrust(found, present)
+        kept = self._with_grid_member(self.kept(found, rows), others)
+        if not math.isfinite(kept[0].risk):
+            raise FloatingPointError("No GP could be fitted to these data. Check them for extreme values.")
+        is_tuned = self.search(rows).unknowns(kept[0].member) > 0
+        members = with_least_error(kept, self.data, max(1, int((rows.source < 0).sum())) if is_tuned else math.inf)
+        if any(member.is_plain for member in members):
             return members
-        hyper = next((h for h in others if h.is_plain and "sceptical" not in h.values), members[0].hyper)
-        ridge = hyper.values["ridge"] * spacing.isinf() if "ridge" in hyper.values else None
-        hyper = hyper.updated(
-            lengthscale=hyper.values["lengthscale"].minimum(spacing), ridge=ridge, importance=None, plane=None
-        )
-        search = self.search(self.data.fitted_observations)
-        (hedge,) = assessed(search, [self.prepared(search, self.pool.candidate(hyper))], self.pool.probes)
-        factor, student_t = hedge.hyper.calibration
-        hedge = hedge._replace(hyper=replace(hedge.hyper, calibration=Calibration(5 * factor, student_t)))
-        weights = [(1 - HEDGE) * member.hyper.weight for member in members] + [HEDGE]
-        return [c._replace(hyper=replace(c.hyper, weight=w)) for c, w in zip([*members, hedge], weights, strict=True)]
+        # GPyTorch's likelihood needs a plain member, and so does a later run that no map suits.
+        return members + [replace(member, weight=0.0) for member in others if member.is_plain][:1]
 
-    def without_enough_runs(self) -> list[Hyperparameters]:
-        """The rows cannot identify a variance, so the boundaries' samples give the scale and the lengthscales."""
-        data, free, start = self.data, self.options.free, self.pool.start(self.given, self.announced)
-        # An input that is idle on the boundaries may matter off them. Only runs can show that it does not.
-        lengthscale = self.declared["lengthscale"]._replace(limits=(-7, 0), penalty=lambda z: z.square().sum(-1))
-        search = Search(
-            Likelihood(data.fitted_observations, data), self.declared | {"lengthscale": lengthscale}, False, True
-        )
-        searched = {
-            name: mask for name, mask in self.pool.candidate(start).searched.items() if name.endswith("lengthscale")
-        }
-        hyper = search.improve([Candidate(start, searched)], self.evaluations)[0].hyper
-        if "outputscale" not in free:
-            return [hyper]
-        prior, rows = hyper.prior(data), data.fitted_observations
-        variance = max(data.scales.spread**2, data.samples.variance(prior) if hyper.is_plain else 0.0)
-        if len(rows) and hyper.is_plain:  # Near a boundary, a small change calls for a large variance.
-            before = Posterior(prior).at(rows.rows)
-            variance = max(variance, ((rows.values - before.mean).square() / before.variance).mean().item())
-            # So does a difference between two runs that are close together.
-            after = Posterior(prior).given(before, rows.values, hyper.noise(data, rows) / variance)
-            variance = max(variance, after.squares()[0].item() / len(rows))
-        # Off a boundary the simulator may vary more than on it, and two or three runs may be alike by chance.
-        calibration = Calibration(36.0 if len(data.observations) else 1.0)
-        return [replace(hyper.updated(outputscale=hyper.box.new_tensor([variance])), calibration=calibration)]
 
-    def without_variation(self) -> list[Hyperparameters]:
-        """Nothing shows how much the simulator may vary elsewhere, so the intervals are in effect unbounded."""
-        data, hyper = self.data, self.pool.start(self.given, self.announced)
-        if (count := len(data.observations)) > 1:
-            warnings.warn(
-                f"All {count} runs gave {data.scales.level:g}, so nothing shows how much the simulator varies, and the "
-                "intervals are in effect unbounded. Add a run where it differs, or give outputscale.",
-                stacklevel=2,
-            )
-        if "lengthscale" in self.options.free:
-            hyper = hyper.updated(lengthscale=data.scales.width * count ** (-1 / data.boundaries.dim) / 2)
-        hyper = hyper.updated(outputscale=hyper.box.new_tensor([max(1.0, data.scales.level**2)]))
-        return [replace(hyper, calibration=Calibration(UNBOUNDED))]
+def _with_least_noise(data: TrainingData, options: FitOptions, present: Sequence[Member] | None) -> TrainingData:
+    """Runs that are in doubt are exact again, unless that is a contradiction, or members with noise are kept."""
+    if options.doubted.values and present and present[0].run_noise:
+        return data.with_noise(True)
+    with contextlib.suppress(Contradiction):
+        if options.doubted.values and len((exact := data.with_noise(False)).observations) >= 0:
+            return exact
+    return data
+
+
+def _can_be_adjusted(members: Sequence[Member], data: TrainingData) -> bool:
+    """Not if runs that have been added do not suit a map, or call for noise."""
+    if math.isnan(data.new_variance) and members[0].run_noise is None:
+        return False
+    mapped = (member for member in members if member.weight and not member.is_plain)
+    return all(Conditioned.before_any_row(member, data).would_suit(data.observations) for member in mapped)
 
 
 @torch.no_grad()
 def estimate(
-    data: TrainingData, present: Sequence[Hyperparameters], options: FitOptions, warm: bool
-) -> tuple[TrainingData, list[Hyperparameters]]:
-    """The members of the average, best first, and the data marked with any noise that the fit found."""
-    if "noise" in options.doubted and warm and "noise" in present[0].values:
-        data = data.with_noise(True)
-    elif "noise" in options.doubted:
-        with contextlib.suppress(RepeatsDiffer):
-            len((exact := data.with_noise(False)).observations)
-            data = exact
-    fit, rows = _Fit(data, present[0], options), data.fitted_observations
-    levels = torch.cat([rows.level[rows.kind == 0], data.samples.levels])
-    constant = len(rows) > 0 and bool((levels == levels[:1]).all() and not rows.values[rows.kind > 0].any())
-    coefficients = max(0, 1 + data.trend.degree * data.boundaries.dim) - data.level_is_unknown
-    if constant and "outputscale" in options.free and data.trend.degree >= 0 and not fit.stated_noise:
-        members = fit.without_variation()
-    elif len(rows) - coefficients <= 2:
-        members = fit.without_enough_runs()
+    data: TrainingData, present: Sequence[Member], options: FitOptions, warm: bool
+) -> tuple[TrainingData, list[Member]]:
+    """The data, marked with any noise that the fit found, and the members of the average, best first."""
+    adjusted = present if warm and _can_be_adjusted(present, data) else None
+    problem = Problem(data := _with_least_noise(data, options, adjusted), options)
+    fit = _Fit(problem, present[0])
+    is_flat = scarce.nothing_varies(data) and data.trend.degree >= 0 and not problem.has_stated_noise
+    if is_flat and options.learnt.outputscale:
+        members = [scarce.without_variation(starting_member(present[0], problem, fit.announced), problem)]
+    elif scarce.has_too_few_rows(data):
+        members = [scarce.without_enough_rows(starting_member(present[0], problem, fit.announced), problem, fit.budget)]
     else:
-        members = fit.members(present, warm)
-        if len(data.runs.X) >= 5 * data.boundaries.dim:  # Fewer often look detached by chance.
-            warn_if_detached(members, fit.pool)
-    return data.with_noise("noise" in members[0].values) if "noise" in options.doubted else data, members
+        members = [member.settled() for member in fit.members(adjusted)]
+        warn_if_detached(members, problem)
+    return data.with_noise(members[0].run_noise is not None) if options.doubted.values else data, members

@@ -1,64 +1,116 @@
-"""Notice noise that the user did not announce, by fitting twins of one GP with it and without it."""
+"""Notice noise that the user did not announce, by fitting twins of one member with it and without it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from gpytorch_kb.data.observations import Observations
-from gpytorch_kb.fitting.calibration import conditioned
-from gpytorch_kb.fitting.hyperparameters import Hyperparameters
-from gpytorch_kb.fitting.pool import Pool
-from gpytorch_kb.fitting.search import Candidate, Search
+from gpytorch_kb import tuning
+from gpytorch_kb.boundaries.layout import Layout
+from gpytorch_kb.data.observations import Contradiction, RepeatsDiffer
+from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.fitting.assessment import Candidate, conditioned_on
+from gpytorch_kb.fitting.objective import Likelihood
+from gpytorch_kb.fitting.search import Search
+from gpytorch_kb.members.kernels import Multiquadric, Rbf
+from gpytorch_kb.members.member import Member
+from gpytorch_kb.members.noise import NOISES, Noise, RunNoise
+from gpytorch_kb.members.options import FitOptions, Learnt
+from gpytorch_kb.members.problem import Problem
+from gpytorch_kb.members.variance import Variance
 
-GAIN = 3.0
-"""The log-likelihood that noise must add: odds of 20 to 1."""
-SHARE = 0.25
-"""Of the leave-one-out variance, that it must explain."""
+FIRST_SHARE_OF_ERROR = 0.01
+"""A twin's noise starts below this share of the squared error that a fit to fewer rows has found."""
 
 
-def _affected(rows: Observations) -> dict[str, Tensor]:
-    return {"gradient_noise": rows.from_gradients, "sample_noise": rows.source >= 0, "noise": rows.run_values}
-
-
-def twins(pool: Pool, exact: Candidate) -> list[Candidate]:
+def twins(problem: Problem, exact: Member, left_out: float) -> list[Member]:
     """With each kind of noise that is in doubt added in turn: in the gradients, the samples, and the values."""
-    found, rows = [exact], pool.data.fitted_observations
-    for name, present in _affected(rows).items():
-        if name in pool.options.doubted - exact.hyper.values.keys() and present.sum() > 5:
-            last, own = found[-1], pool.declared[name]
-            level = own.default / own.unit * last.hyper.values["outputscale"]
-            if name == "noise":  # Fewer rows have bounded it already, if this GP has been fitted to some.
-                level = level.clamp_max(exact.left_out / 100)
-            grows = name == "noise" and "shape" in pool.options.free
-            added = ({"noise_growth": pool.declared["noise_growth"].default} if grows else {}) | {name: level}
-            searched = {**last.searched, **{key: value > 0 for key, value in added.items()}}
-            found.append(Candidate(last.hyper.updated(**added), searched))
+    found, rows = [exact], problem.data.fitted_observations
+    for kind in NOISES:
+        is_open = kind.is_doubted(problem.options) and getattr(exact, kind.slot) is None
+        if is_open and kind.affects(rows).sum() >= tuning.LEAST_NOISY_ROWS:
+            noise = kind.start(problem).rescaled(exact.variance.outputscale / problem.variance)
+            if kind is RunNoise:
+                noise = replace(noise, variance=noise.variance.clamp_max(FIRST_SHARE_OF_ERROR * left_out))
+            found.append(found[-1].with_parts(noise))
     return found[1:]
 
 
-def _share(search: Search, hyper: Hyperparameters, name: str) -> float:
+def _share(search: Search, member: Member, noise: Noise) -> float:
     """Of the variance of a row given the others, how much this noise makes up, on average over its rows."""
-    rows, posterior = search.likelihood.observations, conditioned(search, hyper)
-    shares = posterior.layers[0].noise / posterior.left_out(torch.arange(len(rows), device=rows.run.device))[1]
-    return shares[_affected(rows)[name]].nanmean().item()
+    rows = search.likelihood.rows
+    _, variances, own = conditioned_on(search, member).latent_left_out(rows, torch.arange(len(rows)).to(rows.kind))
+    return (own / variances)[noise.affects(rows)].nanmean().item()
 
 
-def noticed(search: Search, exact: list[Candidate], noisy: list[Candidate]) -> Candidate | None:
+def _is_refuted(search: Search, noise: RunNoise, exact: Sequence[Candidate]) -> bool:
+    """What one member takes for noise, another may resolve. And noise would scatter the values of a flat region."""
+    if min(own.risk for own in exact) < tuning.RESOLVED_SHARE * noise.variance.item() and not _absorbs_noise(exact):
+        return True
+    rows = search.likelihood.rows
+    values = rows.values[rows.run_values].sort().values
+    count = max(tuning.LEAST_NOISY_ROWS, math.ceil(tuning.CROWD_SHARE * len(values)))
+    crowds = values.unfold(0, min(count, len(values)), 1)
+    deviations = noise.at(crowds[:, 0], search.problem.data.scales).sqrt()
+    return bool((crowds[:, -1] - crowds[:, 0] < tuning.CROWD_WIDTH * deviations).any())
+
+
+def _absorbs_noise(exact: Sequence[Candidate]) -> bool:
+    """A variance can grow until the nugget stands in for noise. The likelihood then has nothing to gain from it."""
+    return exact[0].miss > tuning.MOST_MISS
+
+
+def noticed(search: Search, exact: Sequence[Candidate], noisy: Sequence[Candidate]) -> Candidate | None:
     """The best of the `twins` of the first exact candidate, if its noise is plain."""
-    best, least_risk = exact[0], min(candidate.risk for candidate in exact)
+    best, before = exact[0], exact[0].member
     for twin in noisy:
-        name, gain = list(twin.searched)[-1], best.loss - twin.loss
-        if not gain > GAIN:
+        (noise,) = [own for own in twin.member.noises if getattr(before, own.slot) is None]
+        before, gain = twin.member, best.loss - twin.loss
+        is_in_values = isinstance(noise, RunNoise)
+        least_gain = -tuning.NOISE_GAIN if is_in_values and _absorbs_noise([best]) else tuning.NOISE_GAIN
+        if not gain > least_gain or (isinstance(noise, RunNoise) and _is_refuted(search, noise, exact)):
             continue
-        hyper = Hyperparameters(twin.hyper.kernel, twin.hyper.values, twin.hyper.box)
-        # What one GP takes for noise, another may resolve.
-        unresolved = name != "noise" or least_risk > 0.5 * hyper.values["noise"].item()
-        if unresolved and (gain > 7 * GAIN or _share(search, hyper, name) > SHARE):
+        if gain > tuning.OVERWHELMING_NOISE_GAIN or _share(search, twin.member, noise) > tuning.NOISE_SHARE:
             best = twin
     return None if best is exact[0] else best
 
 
-def pays(noisy: list[Candidate], exact: list[Candidate], many_slopes: bool) -> bool:
-    """Noise that one GP needs must not leave the best GP far worse. Among many slopes it absorbs any misfit."""
-    if many_slopes:
-        return min(c.left_out for c in noisy) < 0.9 * min(c.left_out for c in exact)
-    return min(c.score for c in noisy) < 2 * min(c.score for c in exact)
+def pays(noisy: Sequence[Candidate], exact: Sequence[Candidate], has_many_slopes: bool) -> bool:
+    """Noise that one member needs must not leave the best far worse. Among many slopes it absorbs any misfit."""
+    if has_many_slopes:
+        return min(own.left_out for own in noisy) < tuning.MANY_SLOPES_NOISE_COST * min(own.left_out for own in exact)
+    return min(own.score for own in noisy) < tuning.NOISE_COST * min(own.score for own in exact)
+
+
+@torch.no_grad()
+def _could_be_noise(gap: float, data: TrainingData) -> bool:
+    """Whether the runs off the boundaries, taken alone, allow a noise that could make such a gap."""
+    runs, width = data.runs, data.scales.width
+    away = ~runs.values.isnan()
+    for boundary in data.layout.boundaries:
+        away &= boundary.offset(runs.X, width) > 0
+    if math.isinf(gap) or away.sum() < tuning.LEAST_EXPLAINING_RUNS:
+        return False
+    runs = replace(runs.at(away), gradients=None, derivatives=()).with_variance(math.nan)
+    alone = TrainingData.at_scales(runs, Layout([]), "constant", data.scales, None, math.nan)
+    losses = []
+    for is_learnt in (False, True):
+        problem = Problem(alone, FitOptions(Learnt(lengthscale=True, outputscale=True, noise=is_learnt)))
+        search = Search(Likelihood(alone.observations, alone), problem, is_profiled=False, has_evidence=False)
+        noise = RunNoise.constant(width.new_tensor([gap / tuning.EXPLAINED_DEVIATIONS]).square())
+        kernel = Multiquadric(Rbf.start(problem).lengthscale)
+        start = Member(problem.box, kernel, Variance.start(problem), run_noise=noise)
+        losses.append(search.improve(search.best_starts([start]), tuning.STATIONARY)[0].loss)
+    return losses[0] - losses[1] < tuning.EXPLAINED_LOSS
+
+
+def reconciled(data: TrainingData, may_be_noisy: bool) -> TrainingData:
+    """The data, taken as noisy if that is allowed and explains runs that contradict each other or a boundary."""
+    try:
+        len(data.observations)
+    except Contradiction as found:
+        if not (may_be_noisy and (isinstance(found, RepeatsDiffer) or _could_be_noise(found.gap, data))):
+            raise
+        return reconciled(data.with_noise(True), may_be_noisy=False)
+    return data

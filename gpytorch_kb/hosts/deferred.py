@@ -1,13 +1,13 @@
 """A covariance that is formed only if more than its diagonal is needed."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
 from linear_operator.operators import DenseLinearOperator, LinearOperator
 from torch import Tensor
 
+from gpytorch_kb.lazy import lazy
 from gpytorch_kb.processes.prediction import require_room
 
 LARGEST_EAGER = 256
@@ -19,7 +19,7 @@ class DeferredCovariance(LinearOperator):
         super().__init__(diagonal, form=form)
         self._variance, self._form, self._with_grad = diagonal, form, torch.is_grad_enabled()
 
-    @cached_property
+    @lazy
     def _dense(self) -> DenseLinearOperator:
         require_room(self.shape[-1], self._variance)
         with torch.set_grad_enabled(self._with_grad):

@@ -13,6 +13,7 @@ from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel, WrapperKernel, proc
 from gpytorch_kb.hosts.link import Linked
 from gpytorch_kb.hosts.mean import KnownBoundaryMean, mean_derivative
 from gpytorch_kb.hosts.stationary import refuse_last_dim_is_batch
+from gpytorch_kb.hosts.units import with_batch
 from gpytorch_kb.inputs import ArrayLike, as_points, as_wrt
 from gpytorch_kb.kernels.rows import Rows, Segment, join, shared, with_gradients
 
@@ -76,9 +77,9 @@ class _DerivativeKernel(WrapperKernel, Linked):
             return self.forward(x1, x2).diagonal(dim1=-2, dim2=-1)
         (rows1, places1), (rows2, places2) = self._rows(x1), self._rows(x2)
         process = process_of(self.base_kernel, rows1[0].points)
-        covariance = process.covariance(process.locate(rows1), process.locate(rows2), diag, same, self.batch_shape)
         if diag:
-            return _pick(covariance, places1, -1).to(x1.dtype)
+            return _pick(with_batch(process.variance(process.at(rows1)), self.batch_shape, 1), places1, -1).to(x1.dtype)
+        covariance = with_batch(process.covariance(process.at(rows1), process.at(rows2), same), self.batch_shape, 2)
         return _pick(_pick(covariance, places1[..., :, None], -2), places2[..., None, :], -1).to(x1.dtype)
 
 

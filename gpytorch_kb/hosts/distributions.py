@@ -18,13 +18,13 @@ from gpytorch_kb.processes.gaussian import LEAST_NUGGET, factorize
 from gpytorch_kb.processes.process import Moments, Process
 
 
-def _definite_covariance(process: Process, moments: Moments) -> Tensor:
+def _definite_covariance(moments: Moments) -> Tensor:
     """Where round-off would defeat a Cholesky factorisation, the host adds jitter in raw units. This forestalls it."""
-    covariance = process.joint_covariance(moments)
+    covariance = moments.joint_covariance()
     if covariance.shape[-1] < 2:
         return covariance
     with torch.no_grad():
-        sizes = process.magnitude(moments) + 10 * covariance.abs().sum(-1)  # A tenth of this is always enough.
+        sizes = moments.magnitude + 10 * covariance.abs().sum(-1)  # A tenth of this is always enough.
         nugget = factorize(covariance, sizes, -LEAST_NUGGET * (sizes + moments.prior_variance / 2), LEAST_NUGGET)[1]
     if not (raised := nugget > LEAST_NUGGET).any():
         return covariance
@@ -51,7 +51,7 @@ def joint_normal(process: Process, X: Tensor, slopes: Sequence[int] = ()) -> Mul
         min_variance._set_value(None, 1e-200, None)
     deferred = X.shape[-2] > LARGEST_EAGER
     moments = process.at([Segment(X := X.clone() if deferred else X), *(Segment(X, (column,)) for column in slopes)])
-    mean, form = moments.mean, partial(_definite_covariance, process, moments)
+    mean, form = moments.mean, partial(_definite_covariance, moments)
     if deferred:
         return MultivariateNormal(mean, DeferredCovariance(moments.variance.expand_as(mean), form))
     return MultivariateNormal(mean, DenseLinearOperator(form().expand(*mean.shape, -1)))

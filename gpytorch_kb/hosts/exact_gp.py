@@ -1,4 +1,4 @@
-"""What GPyTorch and BoTorch expect of an exact model, served from a `ModelState`."""
+"""What GPyTorch and BoTorch expect of an exact model, served from a `State`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,15 +16,14 @@ from gpytorch.models import ExactGP
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor, nn
 
-from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.data.reading import CONSTRUCTOR, Tables
 from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, as_multitask, joint_normal
 from gpytorch_kb.hosts.marginal import MarginalLikelihood
-from gpytorch_kb.hosts.views import modules_of
+from gpytorch_kb.hosts.views import modules_of, without_values
 from gpytorch_kb.inputs import ArrayLike, as_columns, as_points, column_index, require_unambiguous
 from gpytorch_kb.kernels.rows import Segment, join
 from gpytorch_kb.optimize import outside_inference_mode
-from gpytorch_kb.state.base import Fantasy, State
-from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.state.state import Fantasy, State
 
 MOST_FANTASY_SLOPES = 100
 _NOT_ASSIGNABLE = {
@@ -55,18 +54,18 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         ExactModel.__init__(model, state)
         return model.eval()
 
-    def _adopt(self, state: Any) -> None:
+    def _adopt(self, state: State) -> None:
         self._state, self._marginal, self.hyper = state, MarginalLikelihood(state), state.stored
         self._num_outputs, self.likelihood.noise_covar.variances = (*state.output_shape, 1)[0], state.run_noise
         ExactGP.update_added_loss_term(self, "beyond_the_values", LossTerm(self._marginal.other_terms))
 
-    def _of_one_output(self, feature: str) -> ModelState:
+    def _of_one_output(self, feature: str) -> State:
         if self.state.output_shape:
             raise ValueError(f"{feature} needs one output. Use model.subset_output([i]), or a model of that column.")
         return self.state
 
     @property
-    def state(self) -> Any:
+    def state(self) -> State:
         if self.folds:
             raise ValueError("A batch of folds has only fit and posterior. For the rest, use model.folds[i].")
         return self._state
@@ -94,7 +93,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def train_inputs(self) -> tuple[Tensor]:
         """The `n x d` inputs of the runs that have values."""
         state = self.state
-        X = state.X if state.output_shape else state.X[~state.data.runs.Y.isnan()]
+        X = state.runs.X if state.output_shape else state.runs.X[~state.runs.values.isnan()]
         X = join([X, *(f.X[..., 0, :, :] if state.output_shape else f.X for f in state.fantasies)], -2)
         return (X.expand(*self.batch_shape, -1, -1),)
 
@@ -102,31 +101,30 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def train_targets(self) -> Tensor:
         """Their `n` values, or `n x k` for several outputs."""
         state = self.state
-        Y = state.table.Y.T if state.output_shape else state.data.runs.Y[~state.data.runs.Y.isnan()]
+        Y = state.runs.Y.T if state.output_shape else state.runs.values[~state.runs.values.isnan()]
         Y = join([Y, *(f.Y for f in state.fantasies)], -1, 1).expand(*self.batch_shape, *state.output_shape, -1)
         return Y.mT if state.output_shape else Y
 
     @outside_inference_mode
     def set_train_data(self, inputs: Any = None, targets: Tensor | None = None, strict: bool = True) -> None:
         """Replace the runs, in raw units. The hyperparameters stay until the next `fit`."""
-        data = self._of_one_output("set_train_data").data
-        old = data.runs
-        if self.state.fantasies or not old.gradients.isnan().all():
+        state = self._of_one_output("set_train_data")
+        old = state.runs
+        if state.fantasies or not old.slopes.isnan().all():
             raise ValueError(
                 "set_train_data would leave gradients or fantasies out of step. Build a new KnownBoundaryGP."
             )
         X = old.X if inputs is None else inputs[0] if isinstance(inputs, tuple) else inputs
-        runs = Runs.checked(X, old.Y if targets is None else targets, None, None, data.boundaries.dim, data.names)
+        runs = state.read(Tables(X, old.Y if targets is None else targets), CONSTRUCTOR).to(old.X.device)
         if strict and runs.X.shape != old.X.shape:
             raise ValueError(f"The inputs' shape would change from {tuple(old.X.shape)}. Pass strict=False.")
-        variance = old.variance if len(runs.X) == len(old.X) else runs.variance + data.new_variance
-        runs = replace(runs, variance=variance, derivatives=old.derivatives).to(old.X.device)
-        self._adopt(ModelState(data.rescaled(runs), self.hyper))
+        variance = old.variance if len(runs.X) == len(old.X) else runs.variance
+        self._adopt(state.with_runs(replace(runs, variance=variance, derivatives=old.derivatives), keep_bounds=False))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a change of device. Stay in float64, since exact conditioning needs it."""
         for model in self.folds or [self]:
-            if (device := fn(model.state.X.new_empty(0)).device) != model.state.X.device:
+            if (device := fn(model.state.runs.X.new_empty(0)).device) != model.state.runs.X.device:
                 model._adopt(model.state.to(device))
         return self
 
@@ -140,7 +138,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def subset_output(self, idcs: Any) -> Self:
         """A model of some of the outputs, by index or name."""
-        names = (self.state.spec if self.state.output_shape else self.state.data.runs).output_names
+        names = self.state.spec.output_names
         require_unambiguous(idcs := as_columns(idcs, "idcs"), "subset_output", names)
         chosen = [column_index(column, "subset_output", self.num_outputs, names, "outputs") for column in idcs]
         if len(set(chosen)) < max(len(chosen), 1) or (self.state.fantasies and len(chosen) < self.num_outputs):
@@ -170,7 +168,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
         The trend's coefficients are held at their estimate. BoTorch's `loo_cv` builds on this.
         """
-        return joint_normal(self._of_one_output("The prior").without_values(), self._points(X))
+        return joint_normal(without_values(self._of_one_output("The prior")), self._points(X))
 
     @outside_inference_mode
     def __call__(self, X: Tensor) -> MultivariateNormal:
@@ -254,7 +252,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         if not (X := self._points(X)).shape[-2]:
             return self.from_state(self.state.copy())
         state, noise, (count, dim) = self.state, True if observation_noise is None else observation_noise, X.shape[-2:]
-        usual = ~state.data.runs.gradients.isnan().any(0) & (len(state.X) > 0 and dim <= MOST_FANTASY_SLOPES)
+        usual = ~state.data.runs.slopes.isnan().any(0) & (len(state.runs.X) > 0 and dim <= MOST_FANTASY_SLOPES)
         if not (columns := (usual.nonzero()[:, 0].tolist() if gradients is None else [*range(dim)] * gradients)):
             return self._with_fantasy(X, sampler(self.posterior(X, observation_noise=noise)), noise, None)
         points = X[..., None, :, :] if state.output_shape else X

@@ -5,7 +5,7 @@ import uuid
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -20,12 +20,25 @@ from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.hosts.bases import active_columns, innermost, leaves, lengthscales, read_kernel, spread_out, unscaled
 from gpytorch_kb.hosts.deferred import LARGEST_EAGER, DeferredCovariance
 from gpytorch_kb.hosts.link import Link, Linked
-from gpytorch_kb.hosts.sampled import GivenSamples
 from gpytorch_kb.hosts.stationary import refuse_last_dim_is_batch
 from gpytorch_kb.hosts.units import InModelUnits, Units
 from gpytorch_kb.kernels.rows import Segment, broadcast
 from gpytorch_kb.processes.errors import ErrorSizes, discrepancies
-from gpytorch_kb.processes.outputs import OutputMap
+from gpytorch_kb.processes.gaussian import FIT_NUGGET
+from gpytorch_kb.processes.maps import OutputMap
+from gpytorch_kb.processes.posterior import Posterior
+from gpytorch_kb.processes.prior import Prior
+from gpytorch_kb.processes.process import Process
+
+
+class Reading(NamedTuple):
+    """A kernel at its present hyperparameters, before any samples. Variances are in the model's units."""
+
+    prior: Prior
+    units: Units | None
+    errors: ErrorSizes | None = None
+    sample_noise: Tensor | float = 0.0
+    """In raw units, like the `errors`."""
 
 
 class WrapperKernel(Kernel):
@@ -143,28 +156,47 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
             self.link.require_pair(self.token)
         return (self.link or Link()).units(self.units, x)
 
-    def process(self, x: Tensor) -> Any:
-        """The process at the current hyperparameters, for full-width points like `x`."""
+    def read(self, x: Tensor) -> Reading:
+        """For full-width points like `x`."""
         units, dim, boundaries = self.current_units(x), x.shape[-1], self.boundary_set(x)
         prior = read_kernel(self.base_kernel, self.columns or tuple(range(dim)), dim, units, boundaries.infinite)
-        sizes: Any = None
-        if "log_error" in self._parameters:
-            unit_of_variance = x.new_ones((), dtype=torch.float64) if units is None else units.y_scale[..., 0].square()
-            inferred = (2 * self.log_error.double()).exp() * unit_of_variance[..., None]
-            sizes = ErrorSizes(inferred, self.log_error_length.double().exp(), lengthscales(prior, boundaries.limits))
-            variance = unit_of_variance if prior.scale is None else unit_of_variance * prior.scale
-            prior = replace(prior, errors=discrepancies(boundaries, prior, OutputMap(None, None), sizes, variance))
-        return self.given_samples(InModelUnits(prior.on_boundaries(boundaries), units), sizes, x)
+        if "log_error" not in self._parameters:
+            return Reading(prior.on_boundaries(boundaries), units)
+        unit_of_variance = x.new_ones((), dtype=torch.float64) if units is None else units.y_scale[..., 0].square()
+        inferred = (2 * self.log_error.double()).exp() * unit_of_variance[..., None]
+        sizes = ErrorSizes(inferred, self.log_error_length.double().exp(), lengthscales(prior, boundaries.limits))
+        variance = unit_of_variance if prior.scale is None else unit_of_variance * prior.scale
+        errors = discrepancies(boundaries, prior, OutputMap(None, None), sizes, variance)
+        return Reading(replace(prior, errors=errors).on_boundaries(boundaries), units, sizes)
 
-    def given_samples(self, process: InModelUnits, sizes: ErrorSizes, like: Tensor, noise: Any = 0.0) -> Any:
-        if not (sets := self.layout.samples):
-            return process
+    def of_simulator(self, prior: Prior) -> Process:
+        """The simulator's process before any samples."""
+        return prior
+
+    def _given_samples(self, process: Process, reading: Reading, like: Tensor, has_mean: bool) -> Posterior:
+        sets = self.layout.samples
         X, y = (torch.cat([getattr(samples, name).to(like.device) for samples in sets]) for name in "Xy")
         if X.shape[1] != like.shape[-1] or X.isinf().any():
             raise ValueError(f"{sets[0]} needs {like.shape[-1]} finite columns here. For a limit, use KnownBoundaryGP.")
         source = torch.arange(len(sets)).repeat_interleave(torch.tensor([len(samples.X) for samples in sets])).to(X)
-        own = [sizes.of_samples(s, X) * torch.outer(*[source == k] * 2) for k, s in enumerate(sets) if s.error]
-        return GivenSamples(process, X, y, sum(own, noise * torch.eye(len(X)).to(X)))
+        errors = reading.sample_noise * torch.eye(len(X)).to(X)
+        for number, samples in enumerate(sets):
+            if samples.error and reading.errors:
+                errors = errors + reading.errors.of_samples(samples, X) * torch.outer(
+                    source == number, source == number
+                )
+        errors = errors if reading.units is None else errors / reading.units.y_scale[..., None].square()
+        before = Posterior(process, nugget=FIT_NUGGET)
+        moments = before.at([Segment(X)])
+        floor = FIT_NUGGET * moments.variance.amax(-1, keepdim=True).expand_as(moments.variance)
+        return before.given(moments, y if has_mean else None, floor, errors)
+
+    def process(self, reading: Reading, like: Tensor, has_mean: bool = False) -> InModelUnits:
+        """Without `has_mean`, none of the user's functions is called."""
+        process = self.of_simulator(reading.prior)
+        if self.layout.samples:
+            process = self._given_samples(process, reading, like, has_mean)
+        return InModelUnits(process, reading.units, reading.prior.boundaries)
 
     def widen(self, x: Tensor) -> Tensor:
         """Put the active columns back in their places in the full input."""
@@ -176,17 +208,14 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
         refuse_last_dim_is_batch(params)
-        same = x1 is x2 or (x1.shape == x2.shape and torch.equal(x1, x2))
-        process = self.process(wide := self.widen(x1))
-        first = process.locate([Segment(wide)])
-        shared = x1 is x2 or (same and not (x1.requires_grad or x2.requires_grad))
-        second = first if shared else process.locate([Segment(self.widen(x2))])
+        first = self.widen(x1)
+        second, process = first if x1 is x2 else self.widen(x2), self.process(self.read(first), first)
 
         def evaluate(diag: bool) -> Tensor:
-            covariance = process.covariance(first, second, diag, same, self.batch_shape)
+            covariance = process.between(first, second, diag, self.batch_shape)
             return covariance.to(x1.dtype if x1.is_floating_point() else self.dtype)
 
-        if same and not diag and not self.training and x1.shape[-2] > LARGEST_EAGER:
+        if not (diag or self.training) and x1.shape[-2] > LARGEST_EAGER and x1.shape == x2.shape and x1.equal(x2):
             return DeferredCovariance(evaluate(True), lambda: evaluate(False))
         return evaluate(diag)
 
@@ -218,10 +247,10 @@ def adjusted_part(kernel: nn.Module) -> BoundaryAdjustedKernel:
     return found[0]
 
 
-def process_of(kernel: Kernel, x: Tensor) -> Any:
+def process_of(kernel: Kernel, x: Tensor) -> InModelUnits:
     """The process of an adjusted or a plain kernel, for full-width points like `x`."""
     inner, scale = unscaled(kernel)
     if isinstance(inner, BoundaryAdjustedKernel):
-        process = inner.process(x)
-        return process.with_prior(process.prior.scaled(scale))
-    return InModelUnits(read_kernel(kernel, active_columns(kernel) or tuple(range(x.shape[-1])), x.shape[-1]), None)
+        reading = inner.read(x)
+        return inner.process(reading._replace(prior=reading.prior.scaled(scale)), x)
+    return InModelUnits(read_kernel(kernel, active_columns(kernel) or tuple(range(x.shape[-1])), x.shape[-1]))

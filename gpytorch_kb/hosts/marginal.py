@@ -1,81 +1,95 @@
 """The fit's objective as GPyTorch takes it: a normal distribution of the runs' values, and an added term."""
 
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gpytorch_kb.data.observations import RESOLUTION, Observations
-from gpytorch_kb.fitting.hyperparameters import Hyperparameters, declarations
 from gpytorch_kb.fitting.objective import Likelihood, boundary_evidence, log_prior
 from gpytorch_kb.hosts.deferred import DeferredCovariance
 from gpytorch_kb.hosts.distributions import RunsNormal
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.members.member import Member
+from gpytorch_kb.members.problem import Problem
 from gpytorch_kb.processes.gaussian import FIT_NUGGET
-from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.state.state import State
 
 VAGUE = 1e4
 """A normal distribution cannot have a flat prior on its trend. This many times the outputscale stands in for one."""
 
 
-class MarginalLikelihood:
-    def __init__(self, state: ModelState) -> None:
-        self.state = state
+def _first_plain(members: Sequence[Member]) -> Member:
+    for member in members:
+        if member.is_plain:
+            return member
+    raise ValueError("With log_output=True the runs are not normal, as GPyTorch's likelihood needs. Use .fit().")
 
-    @cached_property
+
+class MarginalLikelihood:
+    """For a model of one output."""
+
+    def __init__(self, state: State) -> None:
+        self.state, self.data, self.stored = state, state.data, state.groups[0].stored
+
+    @lazy
+    def _problem(self) -> Problem:
+        return self.state.groups[0].problem
+
+    @lazy
     def _values(self) -> Likelihood:
         """Every run with a value. One that the fit leaves out, as on a boundary, gets too much variance to matter."""
-        data, runs = self.state.data, self.state.data.runs
-        if self.state.fantasies or not len(run := (~runs.Y.isnan()).nonzero()[:, 0]):
+        data, runs, fitted = self.data, self.data.runs, self.data.fitted_observations
+        if self.state.fantasies or not len(run := (~runs.values.isnan()).nonzero()[:, 0]):
             raise ValueError("GPyTorch's marginal likelihood needs runs with values, and no fantasies. Use .fit().")
-        used = torch.isin(run, data.fitted_observations.run[data.fitted_observations.kind == 0])
-        floor = data.scales.spread**2 * torch.full_like(runs.Y[run], RESOLUTION**2).where(used, VAGUE**2)
-        Y, variance = runs.Y[run], runs.variance[run]
+        used, values = torch.isin(run, fitted.run[fitted.kind == 0]), runs.values[run]
         rows = Observations(
-            data.boundaries, ((),), runs.X, 0 * run, run, Y, variance, floor, run, ~used, Y, 0 * run - 1, run < 0, run
+            boundaries=data.boundaries,
+            wrts=((),),
+            sites=runs.X,
+            kind=torch.zeros_like(run),
+            site=run,
+            values=values,
+            variance=runs.variance[run, 0],
+            floor=data.scales.spread**2 * torch.full_like(values, RESOLUTION**2).where(used, VAGUE**2),
+            run=run,
+            beside=~used,
+            level=values,
+            source=torch.full_like(run, -1),
+            spare=torch.zeros_like(used),
+            place=run,
         )
         return Likelihood(rows, data)
 
-    def _plain(self, members: list[Hyperparameters]) -> Hyperparameters:
-        for hyper in members:
-            if hyper.is_plain:
-                return hyper
-        raise ValueError("With log_output=True the runs are not normal, as GPyTorch's likelihood needs. Use .fit().")
-
-    @cached_property
+    @lazy
     def _all_rows(self) -> Likelihood:
-        return Likelihood(self.state.data.fitted_observations, self.state.data)
+        return Likelihood(self.data.fitted_observations, self.data)
 
     def of_values(self) -> RunsNormal:
-        """The uncalibrated prior of the runs' values given the boundaries, under the first GP with no transform."""
-        hyper, likelihood = self._plain(self.state.stored.read()), self._values
-        prior: Any = hyper.prior(self.state.data, hyper.values["outputscale"][0])
-        rows = likelihood.observations
-        located = prior.locate(rows.rows)
-        mean, basis = prior.mean_and_basis(located, [*map(prior.gaps, located)])
-        effects, variance = (VAGUE * prior.scale).sqrt() * basis, prior.variance(located)
-        extra = FIT_NUGGET * variance + rows.floor
+        """The uncalibrated prior of the runs' values given the boundaries, under the first member with no map."""
+        member, likelihood = _first_plain(self.stored.read()), self._values
+        prior, floor = member.prior(self.data, 1.0), likelihood.rows.floor
+        assert prior.scale is not None
+        moments = prior.at(likelihood.rows.rows)
+        effects, extra = (VAGUE * prior.scale).sqrt() * moments.basis, FIT_NUGGET * moments.variance + floor
 
         def form() -> Tensor:
-            return prior.joined(located, located, prior.scale) + effects @ effects.T + extra.diag()
+            return moments.covariance(moments) + effects @ effects.T + extra.diag()
 
-        normal = RunsNormal(mean, DeferredCovariance(variance + effects.square().sum(1) + extra, form))
-        normal.density = lambda values, added=0.0: likelihood.log_density(hyper, values, rows.floor + added, VAGUE)
+        normal = RunsNormal(moments.mean, DeferredCovariance(moments.variance + effects.square().sum(1) + extra, form))
+        normal.density = lambda values, added=0.0: likelihood.log_density(member, values, floor + added, VAGUE)
         return normal
 
     def other_terms(self) -> Tensor | float:
-        """What makes it up to the members' weighted objectives: derivatives, evidence, priors, and the other GPs."""
-        members, data = self.state.stored.read(), self.state.data
-        declared = declarations(data.scales)
-        terms = sum(hyper.weight * (boundary_evidence(hyper, data) + log_prior(hyper, declared)) for hyper in members)
-        if len(members) > 1 or not data.fitted_observations.run_values.all():
-            densities = (
-                [
-                    m.hyper.weight * self._all_rows.log_density(members[m.number], vague=VAGUE)
-                    for m in self.state.members()
-                ]
-                if len(members) > 1
-                else [self._all_rows.log_density(members[0], vague=VAGUE)]
-            )
-            terms = terms + sum(densities) - self._values.log_density(self._plain(members), vague=VAGUE)
-        return terms
+        """What makes it up to the members' weighted objectives: derivatives, evidence, priors, and the other members."""
+        members = self.stored.read()
+        terms = sum(member.weight * log_prior(member, self._problem) for member in members)
+        terms += sum(member.weight * boundary_evidence(member, self.data) for member in members if member.is_plain)
+        if len(members) == 1 and self.data.fitted_observations.run_values.all():
+            return terms
+        weights = {0: 1.0}
+        if len(members) > 1:
+            weights = dict(zip(self.state.ensemble().used, self.state.ensemble().weights.tolist(), strict=True))
+        for place, weight in weights.items():
+            terms = terms + weight * self._all_rows.log_density(members[place], vague=VAGUE)
+        return terms - self._values.log_density(_first_plain(members), vague=VAGUE)

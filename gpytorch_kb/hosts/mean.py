@@ -89,15 +89,14 @@ class KnownBoundaryMean(Mean, Linked):
         if self.link is not None:
             self.link.require_pair(self.token)
         like = rows[0].points
-        process, dtype = self.kernel.process(like), like.dtype if like.is_floating_point() else self.kernel.dtype
-        trend = self._trend(None if self.kernel.is_view else process.units, like, dtype)
-        if process.prior.trend is not None:  # A view's kernel needs its trend's basis.
-            trend = replace(process.prior.trend, known=trend.known)
-        process = process.with_prior(process.prior.with_trend(trend))
-        rows = process.locate(rows)
-        if process.prior.projects and like.numel():
-            rows = [self._with_known(segment, process.prior.boundaries) for segment in rows]
-        return process.mean(rows).to(dtype)
+        reading, dtype = self.kernel.read(like), like.dtype if like.is_floating_point() else self.kernel.dtype
+        known = self._trend(None if self.kernel.is_view else reading.units, like, dtype).known
+        prior = reading.prior.with_trend(replace(reading.prior.trend, known=known))  # A view's needs its basis.
+        process = self.kernel.process(reading._replace(prior=prior), like, has_mean=True)
+        rows = process.raw(rows)
+        if prior.boundaries and prior.mean_function.projects and like.numel():
+            rows = [self._with_known(segment, prior.boundaries) for segment in rows]
+        return process.mean(process.process.at(rows)).to(dtype)
 
     def _trend(self, units: Units | None, like: Tensor, dtype: torch.dtype) -> Trend:
         if not is_constant(self.base_mean):

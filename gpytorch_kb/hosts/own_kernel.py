@@ -1,22 +1,30 @@
-"""A user's GPyTorch kernel as a set of hyperparameters that our search can fit."""
+"""A user's GPyTorch kernel as a part of a member that our search can fit."""
 
 import copy
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from gpytorch.kernels import Kernel, ProductKernel, ScaleKernel
-from torch import Tensor, nn
+from torch import Tensor
 
-from gpytorch_kb.fitting.hyperparameters import Hyperparameter, Values
 from gpytorch_kb.hosts.bases import active_columns, innermost, leaves, read_kernel
+from gpytorch_kb.members import kernels
+from gpytorch_kb.members.options import FitOptions
+from gpytorch_kb.members.part import Range, Ranges
+from gpytorch_kb.members.priors import Normal
+from gpytorch_kb.members.problem import Problem
 from gpytorch_kb.processes.prior import Prior
+from gpytorch_kb.state.stored import UsersKernel
+
+Values = Mapping[str, Tensor]
+"""Some of a kernel's parameters, flattened. One that has only a lower bound is given as its excess over that."""
+
+POSITIVE, UNBOUNDED = Range(limits=(-9, 9), stride=1.0, prior=Normal(1.5)), Range(limits=(-10, 10), stride=1.0)
 
 
-def _log_normal(z: Tensor) -> Tensor:
-    return (z / 1.5).square().sum(-1)
-
-
-class GivenKernel(nn.Module):
+class GivenKernel(UsersKernel):
     """It holds a copy of the kernel. The parameters that required gradients when it was given are the free ones."""
 
     def __init__(self, kernel: Kernel, like: Tensor) -> None:
@@ -47,21 +55,27 @@ class GivenKernel(nn.Module):
         return module, own.removeprefix("raw_"), constraint if positive else None
 
     @torch.no_grad()
-    def declarations(self, typical_lengthscale: Tensor) -> dict[str, Hyperparameter]:
-        """A parameter without a prior gets a wide one about its present value, or a typical one for a lengthscale."""
-        columns, declared = dict(leaves(innermost(self.kernel), self.columns)), {}
+    def present(self) -> dict[str, Tensor]:
+        """The `Values` of the free parameters."""
+        values = {}
         for name in self.free:
-            (module, own, constraint), raw = self._owner(name), self.get_parameter(name)
-            if constraint is None:
-                declared[name] = Hyperparameter(raw.flatten().clone(), False, (-10, 10), start=raw.mean().item())
-                continue
-            unit = (constraint.transform(raw) - constraint.lower_bound).flatten()
+            constraint, raw = self._owner(name)[2], self.get_parameter(name)
+            values[name] = (
+                raw.clone() if constraint is None else constraint.transform(raw) - constraint.lower_bound
+            ).flatten()
+        return values
+
+    def ranges(self, usual_lengthscale: Tensor) -> Ranges:
+        """A parameter without a prior gets a wide one about its present value, or the usual one for a lengthscale."""
+        columns, ranges = dict(leaves(innermost(self.kernel), self.columns)), {}
+        for name, unit in self.present().items():
+            module, own, constraint = self._owner(name)
             if own == "lengthscale" and name in self.at_default and not hasattr(module, "period_length"):
-                typical = typical_lengthscale[list(columns.get(module, self.columns))]
-                unit = typical if len(typical) == len(unit) else typical.log().mean().exp().expand_as(unit)
-            penalty = None if self._has_prior(module, own) else _log_normal
-            declared[name] = Hyperparameter(unit, True, (-9, 9), 1.0, penalty)
-        return declared
+                usual = usual_lengthscale[list(columns.get(module, self.columns))]
+                unit = usual if len(usual) == len(unit) else usual.log().mean().exp().expand_as(unit)
+            prior = None if self._has_prior(module, own) else POSITIVE.prior
+            ranges[name] = UNBOUNDED if constraint is None else POSITIVE._replace(unit=unit, prior=prior)
+        return ranges
 
     def _raw(self, values: Values) -> dict[str, Tensor]:
         raw = {name: values[name].view_as(self.get_parameter(name)) for name in self.free if name in values}
@@ -82,16 +96,57 @@ class GivenKernel(nn.Module):
         return sum(prior.log_prob(get(module)).sum() for _, module, prior, get, _ in kernel.named_priors())
 
     def record(self) -> dict[str, Any]:
-        """What a file needs, beside the parameters, to recognise the kernel and to fit it again."""
         parts = [module for module in self.kernel.modules() if isinstance(module, Kernel)]
         structure = [(type(k).__name__, active_columns(k), k.ard_num_dims, getattr(k, "nu", None)) for k in parts]
         text = ", ".join(f"{name}(active_dims={own}, ard_num_dims={ard}, nu={nu})" for name, own, ard, nu in structure)
         return {"structure": text, "free": self.free, "at default": sorted(self.at_default)}
 
-    def frozen(self) -> Kernel:
-        return copy.deepcopy(self.kernel).requires_grad_(False)
+    def part(self) -> "_OwnKernel":
+        return _OwnKernel(torch.ones(self.dim, dtype=torch.float64), self, {})
 
     @torch.no_grad()
-    def assign(self, values: Values) -> None:
-        for name, raw in self._raw(values).items():
+    def assign(self, part: kernels.Kernel) -> None:
+        assert isinstance(part, _OwnKernel)
+        for name, raw in self._raw(part.values).items():
             self.get_parameter(name).copy_(raw)
+
+
+@dataclass(frozen=True, eq=False)
+class _OwnKernel(kernels.Kernel):
+    """Its `lengthscale` is not used."""
+
+    module: GivenKernel
+    values: Values
+    """Those that a search has moved from the module's own."""
+
+    saved_as = "own"
+
+    def numbers(self) -> dict[str, Tensor]:
+        return self.module.present() | dict(self.values)
+
+    def with_numbers(self, numbers: Values) -> Self:
+        return replace(self, values={**self.values, **numbers})
+
+    def restarted(self, problem: Problem) -> Self:
+        return self.with_numbers({name: own.unit for name, own in self.ranges(problem).items() if own.unit is not None})
+
+    def prior(self, width: Tensor, fixed: Collection[int], on_boundaries: bool) -> Prior:
+        return self.module.prior(self.values)
+
+    def ranges(self, problem: Problem) -> Ranges:
+        return self.module.ranges(problem.usual_lengthscale)
+
+    def lengthscale_ranges(self, problem: Problem) -> Ranges:
+        return {name: own for name, own in self.ranges(problem).items() if name.endswith("lengthscale")}
+
+    def trainable(self, options: FitOptions) -> tuple[str, ...]:
+        return ()
+
+    def log_prior(self) -> Tensor | float:
+        return self.module.log_prior(self.values)
+
+    def batch_key(self, data: object) -> Hashable:
+        return id(self)
+
+    def describe(self, problem: Problem) -> str:
+        return "your kernel"

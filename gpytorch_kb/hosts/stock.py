@@ -1,9 +1,11 @@
 """A GP that is not a `KnownBoundaryGP`, seen in the simulator's units."""
 
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
 import torch
 from botorch.models.transforms import Normalize, Standardize
+from gpytorch.kernels import Kernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
@@ -11,9 +13,30 @@ from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel
 from gpytorch_kb.hosts.link import Link
 from gpytorch_kb.hosts.units import Units
 from gpytorch_kb.kernels.rows import Rows, Segment
+from gpytorch_kb.lazy import lazy
 from gpytorch_kb.processes.posterior import Posterior, condition
 from gpytorch_kb.processes.prediction import Prediction
 from gpytorch_kb.processes.process import Moments, Process
+
+
+@dataclass(eq=False)
+class _StockMoments(Moments):
+    rows: Rows
+    X: Tensor
+    """The points as the kernel sees them."""
+    kernel: Kernel
+    unit: Tensor
+
+    @lazy
+    def mean(self) -> Tensor:
+        return torch.zeros_like(self.variance)
+
+    @lazy
+    def variance(self) -> Tensor:
+        return self.unit * self.kernel(self.X, diag=True).double()
+
+    def covariance(self, other: Self) -> Tensor:
+        return self.unit * self.kernel(self.X, other.X).to_dense().double()
 
 
 class StockGP(Process):
@@ -62,16 +85,12 @@ class StockGP(Process):
     def row_noise(self, rows: Rows) -> Tensor:
         return self.new_noise().expand(rows[0].points.shape[-2])
 
-    def at(self, rows: Rows, mean: bool = False) -> Moments:
+    def at(self, rows: Rows) -> "_StockMoments":
         if any(segment.wrt for segment in rows):
             raise TypeError("Planning for gradient runs needs a KnownBoundaryGP.")
         X = self.units.from_raw(rows[0].points).to(self.model.train_inputs[0])
         X = self.model.transform_inputs(X) if hasattr(self.model, "transform_inputs") else X
-        variance = self._unit_of_variance * self.model.covar_module(X, diag=True).double()
-        return Moments(rows, None, variance, variance, rows[0].points[..., :0], X)
-
-    def covariance(self, first: Moments, second: Moments) -> Tensor:
-        return self._unit_of_variance * self.model.covar_module(first.parts, second.parts).to_dense().double()
+        return _StockMoments(rows, X, self.model.covar_module, self._unit_of_variance)
 
     @torch.no_grad()
     def process(self) -> Posterior:

@@ -44,9 +44,9 @@ class BoundaryEvidence:
 
     def __call__(self) -> Tensor:
         """The weighted log-likelihood at the current hyperparameters, with the kernel's batch shape."""
-        process = self.kernel.process(self.samples.probes)
-        batch_dims = max(len(self.kernel.batch_shape), process.units.x_scale.ndim - 2 if process.units else 0)
-        return torch.as_tensor(self.samples.log_likelihood(process.prior, batch_dims))
+        reading = self.kernel.read(self.samples.probes)
+        batch_dims = max(len(self.kernel.batch_shape), reading.units.x_scale.ndim - 2 if reading.units else 0)
+        return torch.as_tensor(self.samples.log_likelihood(reading.prior, batch_dims))
 
 
 class _Nugget(FixedGaussianNoise):

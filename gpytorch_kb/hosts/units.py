@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.kernels.features import FourierFeatures
-from gpytorch_kb.kernels.rows import Rows, Segment, as_pair, broadcast, inner, join
-from gpytorch_kb.processes.mapped import Mapped
+from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
 from gpytorch_kb.processes.prior import Prior
-from gpytorch_kb.processes.process import VARIANCE_FLOOR, Paths
+from gpytorch_kb.processes.process import Moments, Process
+
+ROUND_OFF = 1e-14
+"""Of the largest variance. Below it, the diagonal of a covariance may be negative."""
+PAIRED_ROWS = 256
+"""Covariances of points, pair by pair, are the diagonals of blocks of this size."""
 
 
 class Units(NamedTuple):
@@ -47,93 +51,75 @@ class Units(NamedTuple):
         return self.x_scale[..., list(wrt)].prod(-1)
 
 
-class Draws(NamedTuple):
-    """The random part of a process's features."""
-
-    fourier: FourierFeatures
-    errors: list[Paths]
-
-
 class InModelUnits(NamedTuple):
-    """A prior as a model's modules give it. Its inputs and mean are raw, and its scale is already the model's."""
+    """A process as a model's modules give it. Its inputs and mean are raw, and its variances are already the model's."""
 
-    prior: Prior
-    units: Units | None
-    trend_root: Any = None
-    """A `q x q` root of the covariance of the trend's coefficients, over the scale."""
-    nugget: float = 0.0
-    mapped: Mapped | None = None
-    """For a prior that is latent: the fitted process, at which the map to the simulator is linearised."""
+    process: Process
+    units: Units | None = None
+    boundaries: BoundarySet | None = None
 
-    def with_prior(self, prior: Prior) -> InModelUnits:
-        return self._replace(prior=prior)
-
-    def _linear(self, rows: Rows) -> tuple[Any, Any]:
-        """The `... x m` offsets and slopes of that map."""
-        if self.mapped is None:
-            return 0.0, 1.0
-        if any(segment.wrt for segment in rows):
-            raise ValueError("These modules are of a transformed GP, and give only values. Fit with log_output=False.")
-        linear = self.mapped.linearise([Segment(segment.points) for segment in rows])
-        return linear.mean - linear.carry(linear.latent.mean), linear.carry(torch.ones_like(linear.mean))
-
-    def _raw(self, x: Tensor) -> Tensor:
+    def _raw_points(self, x: Tensor) -> Tensor:
         raw = x.double() if self.units is None else self.units.to_raw(x)
-        if self.prior.boundaries is None or (self.units is None and x.dtype != torch.float32):
+        if self.boundaries is None or (self.units is None and x.dtype != torch.float32):
             return raw
-        for places in self.prior.boundaries.places:  # Rounding must not take a point off its boundary.
+        for places in self.boundaries.places:  # Rounding must not take a point off its boundary.
             there = x == (places.to(x) if self.units is None else self.units.from_raw(places.to(x)))
             raw = raw + (places - raw.detach()).where(there, 0.0) if there.any() else raw
         return raw
 
-    def locate(self, rows: Rows) -> Rows:
-        """Rows in the model's units, ready for the other methods."""
-        raw = {points: self._raw(points) for points in {segment.points for segment in rows}}
-        return self.prior.locate([Segment(raw[segment.points], segment.wrt) for segment in rows])
+    def raw(self, rows: Rows) -> Rows:
+        raw = {points: self._raw_points(points) for points in {segment.points for segment in rows}}
+        return [Segment(raw[segment.points], segment.wrt) for segment in rows]
 
-    def _chain(self, rows: Rows, units: Units) -> Tensor:
-        return join([units.chain(s.wrt) * s.points.new_ones(s.points.shape[-2]) for s in rows], -1, 1)
+    def at(self, rows: Rows) -> Moments:
+        return self.process.at(self.raw(rows))
 
-    def mean(self, rows: Rows) -> Tensor:
-        mean, units = self.prior.mean_and_basis(rows, [*map(self.prior.gaps, rows)])[0], self.units
-        if self.mapped is not None:
-            offset, slope = self._linear(rows)
-            mean = offset + slope * mean
-        if units is not None and any(segment.wrt for segment in rows):
-            is_value = torch.cat([mean.new_full(s.points.shape[-2:-1], not s.wrt) for s in rows])
-            return (mean * self._chain(rows, units) - units.y_offset * is_value) / units.y_scale
-        return mean if units is None else (mean - units.y_offset) / units.y_scale
+    def _chain(self, rows: Rows) -> Tensor | None:
+        """The `... x m` factors from raw derivatives to the model's, if there are any."""
+        if self.units is None or not any(segment.wrt for segment in rows):
+            return None
+        return join([self.units.chain(s.wrt) * s.points.new_ones(s.points.shape[-2]) for s in rows], -1, 1)
 
-    def _trend_effects(self, rows: Rows) -> Tensor:
-        return self.prior.mean_and_basis(rows, None)[1] @ self.trend_root
+    def mean(self, moments: Moments) -> Tensor:
+        mean, units = moments.mean, self.units
+        if units is None:
+            return mean
+        if (chain := self._chain(moments.rows)) is None:
+            return (mean - units.y_offset) / units.y_scale
+        is_value = torch.cat([mean.new_full(s.points.shape[-2:-1], not s.wrt) for s in moments.rows])
+        return (mean * chain - units.y_offset * is_value) / units.y_scale
 
-    def covariance(self, rows1: Rows, rows2: Rows, diag: bool, same: bool = False, batch_shape: Any = ()) -> Tensor:
-        """`same` says that both sides hold the same rows, so that the diagonal holds variances."""
-        covariance, events = self.prior.joined(rows1, rows2, None, diag), 1 if diag else 2
+    def variance(self, moments: Moments) -> Tensor:
+        chain = self._chain(moments.rows)
+        return moments.variance if chain is None else moments.variance * chain.square()
+
+    def covariance(self, first: Moments, second: Moments, same: bool = False) -> Tensor:
+        """`same` says that both sides hold the same rows, so that the diagonal must hold their variances."""
+        covariance = first.covariance(second)
         if same and covariance.numel():
-            variance = covariance if diag else covariance.diagonal(dim1=-2, dim2=-1)
-            if self.nugget or variance.min() < 1e16 * VARIANCE_FLOOR:
-                variance = (1 + self.nugget) * variance.clamp_min(0) + VARIANCE_FLOOR
-                covariance = variance if diag else covariance.diagonal_scatter(variance, dim1=-2, dim2=-1)
-        if self.trend_root is not None:
-            covariance = covariance + inner(self._trend_effects(rows1), self._trend_effects(rows2), diag)
-        if self.mapped is not None:
-            left, right = as_pair(self._linear(rows1)[1], self._linear(rows2)[1], diag)
-            covariance = covariance * left * right
-        if self.units is not None and any(segment.wrt for segment in (*rows1, *rows2)):
-            left, right = as_pair(self._chain(rows1, self.units), self._chain(rows2, self.units), diag)
-            covariance = covariance * left * right
-        if self.prior.scale is not None:
-            covariance = covariance * self.prior.scale[(..., *[None] * events)]
-        return covariance.expand(*broadcast(batch_shape, covariance.shape[:-events]), *covariance.shape[-events:])
+            diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+            if not isinstance(self.process, Prior) or diagonal.amin() <= ROUND_OFF * diagonal.amax():
+                variance = first.variance.detach() + (diagonal - diagonal.detach())
+                covariance = covariance.diagonal_scatter(variance, dim1=-2, dim2=-1)
+        if (chain := self._chain(first.rows)) is not None:
+            covariance = covariance * chain[..., None]
+        chain = self._chain(second.rows)
+        return covariance if chain is None else covariance * chain[..., None, :]
 
-    def features(self, draws: Draws, rows: Rows) -> Tensor:
-        """The Fourier features, as many again for each discrepancy, and one for each of the trend's coefficients."""
-        features = join([self.prior.conditioned(draws.fourier, segment) for segment in rows], -2)
-        for draw in draws.errors:  # Each path, scaled down, is a feature.
-            paths = [draw(self.prior.locate([Segment(s.points.flatten(0, -2), s.wrt)])) for s in rows]
-            each = [path.T.unflatten(0, s.points.shape[:-1]) for path, s in zip(paths, rows, strict=True)]
-            features = join([features, join(each, -2) / len(paths[0]) ** 0.5], -1)
-        features = features if self.trend_root is None else join([features, self._trend_effects(rows)], -1)
-        features = features if self.mapped is None else features * self._linear(rows)[1][..., None]
-        return features if self.prior.scale is None else features * self.prior.scale.sqrt()[..., None, None]
+    def between(self, x1: Tensor, x2: Tensor, diag: bool, batch_shape: torch.Size) -> Tensor:
+        """What a kernel's `forward` gives for two sets of points, in float64."""
+        same = x1 is x2 or (x1.shape == x2.shape and torch.equal(x1, x2))
+        is_shared = x1 is x2 or (same and not (x1.requires_grad or x2.requires_grad))
+        if diag and not is_shared:
+            pairs = zip(x1.split(PAIRED_ROWS, -2), x2.split(PAIRED_ROWS, -2), strict=True)
+            return torch.cat([self.between(*pair, False, batch_shape).diagonal(dim1=-2, dim2=-1) for pair in pairs], -1)
+        first = self.at([Segment(x1)])
+        if diag:
+            return with_batch(self.variance(first), batch_shape, 1)
+        return with_batch(self.covariance(first, first if is_shared else self.at([Segment(x2)]), same), batch_shape, 2)
+
+
+def with_batch(values: Tensor, batch_shape: torch.Size, event_dims: int) -> Tensor:
+    if not batch_shape:
+        return values
+    return values.expand(*broadcast(batch_shape, values.shape[:-event_dims]), *values.shape[-event_dims:])

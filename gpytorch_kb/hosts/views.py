@@ -1,4 +1,4 @@
-"""A model's leading GP as an ordinary mean and kernel."""
+"""A model's leading member as an ordinary mean and kernel."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,36 +8,41 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean, Mean
 from torch import Tensor, nn
 
-from gpytorch_kb.fitting.hyperparameters import Hyperparameters
-from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel
+from gpytorch_kb.hosts.kernel import BoundaryAdjustedKernel, Reading
 from gpytorch_kb.hosts.mean import KnownBoundaryMean
 from gpytorch_kb.hosts.units import InModelUnits
-from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.members.conditioned import Conditioned
+from gpytorch_kb.members.member import Member
 from gpytorch_kb.processes.mapped import Mapped
+from gpytorch_kb.processes.posterior import Posterior, UncertainTrend
+from gpytorch_kb.processes.prior import Prior
+from gpytorch_kb.processes.process import Process
 from gpytorch_kb.processes.trend import Trend
-from gpytorch_kb.state.current import Member, ModelState
+from gpytorch_kb.state.group import Group
+from gpytorch_kb.state.state import State
+from gpytorch_kb.state.stored import decode
 
 TREND_VAGUENESS = 300.0
 """The trend's prior variance over its posterior one. Larger would be nearer the flat prior, but add round-off."""
-_SHAPES = frozenset({"stretch", "bend", "growth", "ridge", "importance"})
+TRAINED_SLOTS = {"kernel", "variance", "warp", "growth"}
+"""The parts that another model can train further. The others must stay as the fitted map of the output has them."""
 
 
 class LearntKernel(Kernel):
-    """A GP's kernel before the boundaries, warp included. Its tensors are the very memory that the model reads."""
+    """A member's kernel before the boundaries, warp included. Its tensors are the very memory that the model reads."""
 
     is_product = True
 
-    def __init__(self, state: ModelState, member: Member) -> None:
+    def __init__(self, group: Group, place: int) -> None:
         super().__init__()
-        stored, self.data, self.own_kernel = state.stored, state.data, state.stored.own_kernel
-        self.__dict__["stored"] = stored  # Not a submodule: it only decodes.
-        free = (stored.options.free & {"lengthscale", "outputscale"}) | (
-            _SHAPES if "shape" in stored.options.free else set()
-        )
-        tensors = stored.of_member(member.number)
-        self.names = list(tensors)
-        for name, tensor in tensors.items():
-            self.register_parameter(f"raw_{name}", nn.Parameter(tensor.detach(), requires_grad=name in free))
+        self.data, self.own_kernel, problem = group.data, group.stored.own_kernel, group.problem
+        parts = [part for part in group.stored.read()[place].parts if part.slot in TRAINED_SLOTS]
+        free = {f"{part.saved_as}:{name}" for part in parts for name in part.ranges(problem)}
+        tensors = group.stored.of_member(place)
+        self.names = {key: f"raw_{key.replace(':', '_')}" for key in tensors}
+        self.names |= {key: f"raw_{name}" for key in tensors if (name := key.rpartition(":")[2]).endswith("scale")}
+        for key, name in self.names.items():
+            self.register_parameter(name, nn.Parameter(tensors[key].detach(), requires_grad=key in free))
 
     @property
     def lengthscale(self) -> Tensor:
@@ -52,18 +57,17 @@ class LearntKernel(Kernel):
         """The prior variance, before calibration."""
         return self.raw_outputscale.exp()[0]
 
-    def hyperparameters(self) -> Hyperparameters:
-        return self.stored.decode({name: getattr(self, f"raw_{name}").double() for name in self.names}, self.own_kernel)
+    def member(self) -> Member:
+        return decode({key: getattr(self, name).double() for key, name in self.names.items()}, self.own_kernel)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        hyper = self.hyperparameters()
-        process = InModelUnits(replace(hyper.prior(self.data, hyper.variance), boundaries=None, errors=()), None)
-        first, second = (process.locate([Segment(x)]) for x in (x1, x2))
-        return process.covariance(first, second, diag).to(x1.dtype)
+        member = self.member()
+        prior = replace(member.prior(self.data, member.calibration.variance_factor), boundaries=None, errors=())
+        return InModelUnits(prior).between(x1, x2, diag, self.batch_shape).to(x1.dtype)
 
 
 class FittedKernel(BoundaryAdjustedKernel):
-    """A GP's kernel given the boundaries, with its calibration and the uncertainty of its trend.
+    """A member's kernel given the boundaries, with its calibration and the uncertainty of its trend.
 
     Its hyperparameters stay in the simulator's units, whatever transforms the model that holds it has.
     """
@@ -71,21 +75,28 @@ class FittedKernel(BoundaryAdjustedKernel):
     is_view = True
     base_kernel: LearntKernel
 
-    def __init__(self, state: ModelState, member: Member) -> None:
-        super().__init__(LearntKernel(state, member), member.hyper.told(state.data).layout.stated)
-        latent, process = member.latent, member.hyper.process(state.data, member.latent)
-        self.token, self.limits, self.nugget = state.stored.token, state.data.scales.bounds, latent.nugget
-        self.mapped, self.trend_root = process if isinstance(process, Mapped) else None, None
-        if latent.layers and member.prior.trend.degree >= 0:
-            variances, directions = torch.linalg.eigh(TREND_VAGUENESS * latent.trend.covariance / member.prior.scale)
-            self.trend_root = directions * variances.clamp_min(0).sqrt()
+    def __init__(self, group: Group, place: int, fitted: Conditioned) -> None:
+        super().__init__(LearntKernel(group, place), fitted.member.told(group.data).layout.stated)
+        self.token, self.limits, self.fitted = group.stored.token, group.data.scales.bounds, fitted
+        self.trend_root: Tensor | None = None
+        """Of the covariance of the trend's coefficients, over the prior's scale."""
+        if fitted.latent.trend is not None:
+            variances, directions = torch.linalg.eigh(fitted.latent.trend.covariance / fitted.prior.scale)
+            self.trend_root = directions * (TREND_VAGUENESS * variances).clamp_min(0).sqrt()
 
-    def process(self, x: Tensor) -> Any:
-        units, hyper = self.current_units(x), self.base_kernel.hyperparameters()
-        prior = hyper.prior(self.base_kernel.data, hyper.variance).scaled(units and units.y_scale[..., 0] ** -2)
-        process = InModelUnits(prior, units, self.trend_root, self.nugget, self.mapped)
-        sizes = hyper.error_sizes(hyper.calibration.variance_factor)
-        return self.given_samples(process, sizes, x, hyper.values.get("sample_noise", 0.0))
+    def read(self, x: Tensor) -> Reading:
+        units, member = self.current_units(x), self.base_kernel.member()
+        factor = member.calibration.variance_factor
+        prior = member.prior(self.base_kernel.data, factor).scaled(units and units.y_scale[..., 0] ** -2)
+        noise = 0.0 if member.sample_noise is None else member.sample_noise.variance
+        return Reading(prior, units, member.error_sizes(factor), noise)
+
+    def of_simulator(self, prior: Prior) -> Process:
+        """Any map of the output is linearised at the fitted mean."""
+        assert prior.scale is not None
+        spread = None if self.trend_root is None else self.trend_root * prior.scale.sqrt()[..., None, None]
+        latent, output = UncertainTrend(prior, nugget=self.fitted.latent.nugget, spread=spread), self.fitted.output
+        return latent if output.is_identity else Mapped(latent, output, 0.0, self.fitted.latent)
 
 
 class _TrendMean(Mean):
@@ -97,11 +108,26 @@ class _TrendMean(Mean):
         return self.trend.mean(x.double(), ())[..., 0].to(x.dtype)
 
 
-def modules_of(state: ModelState) -> tuple[KnownBoundaryMean, BoundaryAdjustedKernel]:
-    member = state.members()[0]
-    base_mean: Mean = _TrendMean(trend := member.estimated_trend)
+def _estimated_trend(fitted: Conditioned) -> Trend:
+    estimate = fitted.latent.trend
+    return fitted.prior.trend if estimate is None else fitted.prior.trend.given(estimate.coefficients)
+
+
+def modules_of(state: State) -> tuple[KnownBoundaryMean, BoundaryAdjustedKernel]:
+    ensemble = state.ensemble()
+    fitted = ensemble.alone(ensemble.leader)
+    base_mean: Mean = _TrendMean(trend := _estimated_trend(fitted))
     if isinstance(trend.known, Tensor):
-        base_mean = ConstantMean().to(member.hyper.box).initialize(raw_constant=trend.known)
-    mean = KnownBoundaryMean(base_mean, kernel := FittedKernel(state, member))
+        base_mean = ConstantMean().to(fitted.member.box).initialize(raw_constant=trend.known)
+    mean = KnownBoundaryMean(base_mean, kernel := FittedKernel(state.groups[0], ensemble.leader, fitted))
     mean.is_view = True
     return mean, kernel
+
+
+def without_values(state: State) -> Process:
+    """The leading member given the boundaries, samples and derivatives, with its trend at its estimate."""
+    ensemble, rows = state.ensemble(), state.data.observations
+    fitted, member = ensemble.alone(ensemble.leader), state.groups[0].stored.read()[ensemble.leader]
+    before = Conditioned.before_any_row(member, state.data, member.calibration.variance_factor)
+    latent = Posterior(before.prior.with_trend(_estimated_trend(fitted)), nugget=fitted.latent.nugget)
+    return before.mapped(replace(before, latent=latent).given(rows[~rows.run_values]).latent, fitted.latent)

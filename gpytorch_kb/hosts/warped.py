@@ -8,13 +8,12 @@ from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor, nn
 
-from gpytorch_kb.fitting.hyperparameters import WARP_PRIORS
 from gpytorch_kb.hosts.bases import active_columns, leaves, read_kernel, spread_out
 from gpytorch_kb.hosts.stationary import refuse_last_dim_is_batch
 from gpytorch_kb.hosts.units import InModelUnits, Units
 from gpytorch_kb.inputs import ArrayLike, as_bounds
-from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.kernels.warp import Warp
+from gpytorch_kb.members.warps import GROWTH_PRIOR, STRETCH_PRIOR
 
 
 class _StudentTPrior(Prior, torch.distributions.StudentT):  # type: ignore[misc]
@@ -57,7 +56,7 @@ class WarpedKernel(Kernel):
         leaves(base_kernel, tuple(range(box.shape[1])))
         super().__init__(batch_shape=base_kernel.batch_shape, active_dims=active_columns(base_kernel))
         self.base_kernel, self.bounds = base_kernel, box.tolist()  # GPyTorch would index a buffer as if batched.
-        for name, prior in WARP_PRIORS.items():
+        for name, prior in (("stretch", STRETCH_PRIOR), ("growth", GROWTH_PRIOR)):
             self.register_parameter(name, nn.Parameter(torch.zeros(*self.batch_shape, 1, box.shape[1])))
             self.register_prior(f"{name}_prior", _StudentTPrior(*prior), partial(_get, name), partial(_set, name))
 
@@ -76,6 +75,5 @@ class WarpedKernel(Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         refuse_last_dim_is_batch(params)
-        process = InModelUnits(read_kernel(self, tuple(range(x1.shape[-1])), x1.shape[-1]), None)
-        first, second = (process.locate([Segment(x)]) for x in (x1, x2))
-        return process.covariance(first, second, diag, False, self.batch_shape).to(x1.dtype)
+        prior = read_kernel(self, tuple(range(x1.shape[-1])), x1.shape[-1])
+        return InModelUnits(prior).between(x1, x2, diag, self.batch_shape).to(x1.dtype)

@@ -30,9 +30,11 @@ class Factor(ABC):
     columns: tuple[int, ...]
     name: str
     max_order: float
+    lengthscale: Tensor
+    """`... x 1 x d`, for a factor that has derivatives."""
     is_radial = False
     """Whether it is a function of one distance, in lengthscales and along any `ridge`."""
-    ridge: Any = None
+    ridge: Tensor | None = None
     normals = 0
     """How many standard normal numbers `frequencies` needs for each draw. Zero if it has no spectrum."""
 

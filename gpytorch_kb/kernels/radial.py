@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from gpytorch_kb.kernels.factors import Factor, Pin
 from gpytorch_kb.kernels.rows import Pair, Side, as_pair, restrict, square, take
 from gpytorch_kb.kernels.slopes import Curvature
 from gpytorch_kb.kernels.stationary import exponent
+from gpytorch_kb.lazy import lazy
 
 
 class Radial(Factor):
@@ -69,7 +70,7 @@ class _RadialPair:
         self.e = x1.points.new_zeros(x1.points.shape[:-1]) if self.still else exponent(*self._sides, diag)
         self._found: dict[Any, Tensor] = {}
 
-    @cached_property
+    @lazy
     def _sides(self) -> tuple[Tensor, Tensor]:
         return self.factor.sides(self.x1, self.x2, self.factor.columns)
 

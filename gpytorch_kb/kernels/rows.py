@@ -75,8 +75,14 @@ def expanded(rows: Rows) -> list[Segment]:
 
 
 def by_row(slopes: Tensor) -> Tensor:
-    """`... x cn` rows, from a jet's `c x b x n` slopes across columns. Its one batch dimension may be 1."""
-    return slopes.movedim(0, 1).flatten(1).squeeze(0)
+    """`... x cn` rows, from a jet's `c x outputs x members x n` slopes across columns, less any leading sizes of 1."""
+    rows = slopes.movedim(0, 2).flatten(2)
+    return rows if len(rows) > 1 else rows[0].squeeze(0)
+
+
+def by_column(rows: Tensor, count: int) -> Tensor:
+    """The inverse of `by_row`, for observed slopes in `count` columns. They are the same for every member."""
+    return rows.reshape(-1, 1, count, rows.shape[-1] // count).movedim(2, 0)
 
 
 def shared(points: Tensor, rows: Rows) -> Tensor:
@@ -108,9 +114,16 @@ def total(values: Tensor) -> Tensor:
     return values.squeeze(-1) if values.shape[-1] == 1 else values.sum(-1)
 
 
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """As `left @ right`, which would copy a batch of matrices for each of the other side's further dimensions."""
+    if left.ndim == right.ndim or min(left.ndim, right.ndim) == 2:
+        return left @ right
+    return torch.einsum("...mn,...nk->...mk", left, right)
+
+
 def inner(left: Tensor, right: Tensor, diag: bool) -> Tensor:
     """Dot products of the rows of `left` and `right`: all pairs, or row by row."""
-    return total(left * right) if diag else left @ right.mT
+    return total(left * right) if diag else matmul(left, right.mT)
 
 
 def as_pair(left: Tensor, right: Tensor, diag: bool) -> tuple[Tensor, Tensor]:
@@ -127,6 +140,17 @@ def join(parts: Sequence[Tensor], dim: int, event_dims: int = 2) -> Tensor:
         batch = broadcast(*batches)
         parts = [part.expand(*batch, *part.shape[-event_dims:]) for part in parts]
     return torch.cat(list(parts), dim)
+
+
+def along_batch(parts: Sequence[Tensor], sizes: Sequence[int], event_dims: int) -> Tensor:
+    """Concatenate along the last batch dimension, in which each part has, or is broadcast to, its size."""
+    sized = [
+        part
+        if part.ndim > event_dims and part.shape[-event_dims - 1] == size
+        else part.expand(*part.shape[: -event_dims - 1], size, *part.shape[-event_dims:])
+        for part, size in zip(parts, sizes, strict=True)
+    ]
+    return join(sized, -event_dims - 1, event_dims + 1)
 
 
 def row_kronecker(factors: Sequence[Tensor]) -> Tensor:

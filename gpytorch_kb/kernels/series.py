@@ -5,8 +5,6 @@ sqrt(n!). The functions that vanish at the sites are exp(-u^2 / 2) times multipl
 with those roots. An orthonormal basis of them gives the residual covariance with no subtraction.
 """
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -15,8 +13,9 @@ from gpytorch_kb.boundaries.layout import Block
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.factors import Pin
 from gpytorch_kb.kernels.rows import Pair, Side, as_pair, inner, once_per_side, take
-from gpytorch_kb.kernels.sites import AnchoredSites, Sites, with_lengthscale
+from gpytorch_kb.kernels.sites import AnchoredSites, Sites
 from gpytorch_kb.kernels.stationary import Gaussian
+from gpytorch_kb.lazy import lazy
 
 TERMS = 36
 """Within one lengthscale of the centre, the terms beyond this many are below round-off."""
@@ -49,7 +48,7 @@ class SeriesSites(Sites):
             powers = (lower - powers[..., 1:]) / self.length
         return powers * self.norms
 
-    @cached_property
+    @lazy
     def _span(self) -> tuple[Tensor, Tensor]:
         by_order = {order: self._features(Side(self.locations), order) for order in set(self.orders)}
         return torch.linalg.qr(torch.stack([by_order[order][..., s, :] for s, order in enumerate(self.orders)], -1))
@@ -58,7 +57,7 @@ class SeriesSites(Sites):
     def root(self) -> Tensor:
         return self._span[1].mT
 
-    @cached_property
+    @lazy
     def _complement(self) -> tuple[Tensor, Tensor]:
         """The orthonormal basis, as combinations of the multiples u^j and as combinations of the phi_n."""
         scaled = torch.diag(self.norms[len(self.orders) :])
@@ -68,7 +67,7 @@ class SeriesSites(Sites):
         basis, triangle = torch.linalg.qr(multiples / self.norms[:, None])
         return torch.linalg.solve_triangular(triangle, scaled, upper=True, left=False), basis
 
-    @cached_property
+    @lazy
     def _interpolator(self) -> Tensor:
         basis, triangle = self._span
         return torch.linalg.solve_triangular(triangle.mT, basis, upper=False, left=False)
@@ -106,7 +105,7 @@ class MixedSites(Sites):
         self.close = take(factor.lengthscale, self.columns) >= span
         long, short = factor.lengthscale.where(self.close, span), factor.lengthscale.where(~self.close, span)
         self.series = SeriesSites(Gaussian(factor.columns, long), block, locations)
-        self.anchored = AnchoredSites(with_lengthscale(factor, short), block, locations)
+        self.anchored = AnchoredSites(Gaussian(factor.columns, short), block, locations)
 
     @property
     def root(self) -> Tensor:

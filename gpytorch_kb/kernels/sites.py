@@ -1,8 +1,7 @@
 """Conditioning the covariance of one block of columns on the sites in it."""
 
-import copy
 from abc import ABC, abstractmethod
-from functools import cache, cached_property
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,10 +10,15 @@ from gpytorch_kb.boundaries.layout import Block
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.factors import Factor, Pin, Stationary
 from gpytorch_kb.kernels.rows import Pair, Side, as_pair, inner, once_per_side, take, total
+from gpytorch_kb.kernels.stationary import Gaussian
+from gpytorch_kb.lazy import lazy
 
 
 class Sites(ABC):
     """The `p` sites of a block, at the full-width `... x p x d` points `locations`."""
+
+    round_off = 0.0
+    """The share of the unconditioned variance by which the residual covariance may be off, over machine precision."""
 
     def __init__(self, factor: Factor, block: Block, locations: Tensor) -> None:
         self.factor, self.block, self.columns, self.locations = factor, block, block.columns, locations
@@ -71,7 +75,12 @@ class OneSite(Sites):
 
     factor: Stationary
 
-    @cached_property
+    @property
+    def round_off(self) -> float:  # type: ignore[override]
+        """Only the RBF's own closed forms keep their relative accuracy everywhere."""
+        return 0.0 if isinstance(self.factor, Gaussian) else 1e-8
+
+    @lazy
     def pin(self) -> Pin:
         return Pin(self.columns, self.locations)
 
@@ -92,13 +101,15 @@ class OneSite(Sites):
 class AnchoredSites(Sites):
     """Any sites. Where it matters, points are first pinned to their nearest value site, to avoid cancellation."""
 
+    round_off = 1e-2
+
     def _at_sites(self, pair: Pair, wrt: Wrt) -> Tensor:
         by_order = {order: pair(wrt, order) for order in set(self.orders)}
         if len(by_order) == 1:
             return by_order[self.orders[0]]
         return torch.stack([by_order[order][..., s] for s, order in enumerate(self.orders)], -1)
 
-    @cached_property
+    @lazy
     def root(self) -> Tensor:
         pair = self.factor.pair(self.side, self.side, self.columns, False)
         rows = {order: self._at_sites(pair, order) for order in set(self.orders)}
@@ -113,7 +124,7 @@ class AnchoredSites(Sites):
             f"{[site.location for site in self.block.sites]} of columns {self.columns}. Use another kernel there."
         )
 
-    @cached_property
+    @lazy
     def _pins(self) -> list[Pin]:
         return [Pin(self.columns, site) for site in self.locations.split(1, -2)]
 
@@ -167,37 +178,3 @@ class AnchoredSites(Sites):
     def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
         anchored = self._anchored(x1, x2, diag)
         return lambda wrt1, wrt2: anchored(wrt1, wrt2) - inner(self._to_sites(x1, wrt1), self._weights(x2, wrt2), diag)
-
-
-class SlackSites(Sites):
-    """Sites that still hold exactly, but of whose values a `share` fades within a thin layer.
-
-    What fades becomes variance. With a share of 1, beyond the layer, this is the unconditioned kernel.
-    """
-
-    def __init__(self, full: Sites, layer: Sites, share: Tensor) -> None:
-        super().__init__(full.factor, full.block, full.locations)
-        self.full, self.layer, self.share = full, layer, share
-
-    @property
-    def root(self) -> Tensor:
-        return self.full.root
-
-    def _weights(self, x: Side, wrt: Wrt) -> Tensor:
-        return torch.lerp(self.full.weights(x, wrt), self.layer.weights(x, wrt), self.share)
-
-    @once_per_side
-    def _faded(self, x: Side, wrt: Wrt) -> Tensor:
-        return self.share * (self.full.weights(x, wrt) - self.layer.weights(x, wrt)) @ self.root
-
-    def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
-        full = self.full.residual(x1, x2, diag)
-        return cache(lambda wrt1, wrt2: full(wrt1, wrt2) + inner(self._faded(x1, wrt1), self._faded(x2, wrt2), diag))
-
-    weights, residual = _weights, _residual  # Both parts are already exact on the sites.
-
-
-def with_lengthscale(factor: Stationary, lengthscale: Tensor) -> Stationary:
-    changed = copy.copy(factor)
-    changed.lengthscale = lengthscale
-    return changed

@@ -3,82 +3,107 @@
 Between two points, those of two sets of slopes are a diagonal matrix plus one of low rank.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt, across
-from gpytorch_kb.kernels.rows import Pair, Segment, restrict
+from gpytorch_kb.kernels.rows import Segment
+
+Term = tuple[Tensor, Tensor, Tensor]
 
 
 class Curvature(NamedTuple):
     """`diagonal`, plus the sum of `weight * outer(left, right)` over `terms`. Vectors are `... x n x m x c`."""
 
-    terms: list[tuple[Tensor, Tensor, Tensor]]
+    terms: list[Term]
     diagonal: Tensor
+
+    def times(self, factor: Tensor) -> "Curvature":
+        return Curvature([(factor * weight, left, right) for weight, left, right in self.terms], factor * self.diagonal)
+
+    def padded(self, rank: int) -> list[Term]:
+        """Its terms with whole vectors, and terms of zero up to `rank`."""
+        weight, left, right = self.terms[0]
+        terms = self.terms + [(torch.zeros_like(weight), left, right)] * (rank - len(self.terms))
+        return [(own, first.expand_as(left), second.expand_as(right)) for own, first, second in terms]
+
+
+class SlopedPair(Protocol):
+    """The covariance between two fixed sets of points, which also has the slopes across many columns."""
+
+    def __call__(self, wrt1: Wrt, wrt2: Wrt) -> Tensor: ...
+
+    def slopes(self, wrt: Wrt, columns: tuple[int, ...]) -> Tensor:
+        """The `... x n x m x c` covariances of a derivative with each slope at the second points."""
+
+    def curvature(self, columns: tuple[int, ...]) -> Curvature:
+        """Those of each slope at the first points with each at the second."""
 
 
 class SlopeTiles:
-    """For two sets of points. `own` is the pair of the factor that has the columns, and `others` those of the rest."""
+    """Carries a pair's slopes through any warp, and lays them out as rows."""
 
-    def __init__(self, own: Any, own_columns: tuple[int, ...], others: Pair, scale: Tensor | None, diag: bool) -> None:
-        self.own, self.own_columns, self.others, self.diag = own, own_columns, others, diag
-        self.scale = 1.0 if scale is None else scale[(..., None, None)[: 3 - diag]]
+    def __init__(self, pair: SlopedPair, scale: Tensor | None, diag: bool) -> None:
+        self.pair, self.diag = pair, diag
+        self.scale = None if scale is None else scale[(..., None, None, None)[: 4 - diag]]
 
     def _sides(self, vector: Tensor, side: int) -> Tensor:
         """A `... x n x c` vector at one side's points, shaped for all pairs."""
         return vector if self.diag else vector.unsqueeze(-2 - side)
 
-    def _common(self, wrt: Wrt, first: Tensor | None, second: Segment) -> Tensor:
-        common = self.others(wrt, ()) * self.scale
+    def _common(self, first: Tensor | None, second: Segment) -> Tensor | None:
+        """The scale, and under a warp the `first` side's coefficients and the second's amplitudes."""
         if first is None:
-            return common[..., None]
-        return (
-            common[..., None]
-            * self._sides(first[..., None], 0)
-            * self._sides(second.warped.terms(())[0][1][..., None], 1)
-        )
+            return self.scale
+        common = self._sides(first[..., None], 0) * self._sides(second.warped.terms(())[0][1][..., None], 1)
+        return common if self.scale is None else common * self.scale
 
     def _slopes(self, wrt: Wrt, second: Segment) -> Tensor:
         """With the warped process's slopes at the second points, over its amplitude there."""
-        columns, wrt = across(second.wrt), restrict(wrt, self.own_columns)
+        columns = across(second.wrt)
         if second.warped is None:
-            return self.own.slopes(wrt, columns)
+            return self.pair.slopes(wrt, columns)
         growth, stretch = (self._sides(part, 1) for part in second.warped.first_order(columns))
-        return torch.addcmul(self.own(wrt, ())[..., None] * growth, self.own.slopes(wrt, columns), stretch)
+        return torch.addcmul(self.pair(wrt, ())[..., None] * growth, self.pair.slopes(wrt, columns), stretch)
 
-    def with_one(self, first: Segment, second: Segment) -> Tensor:
+    def _with_one(self, first: Segment, second: Segment) -> Tensor:
         """The `... x n x cm` covariance of one derivative with the slopes."""
-        terms = [(first.wrt, None)] if first.warped is None else first.warped.terms(first.wrt)
-        each = [self._common(wrt, factor, second) * self._slopes(wrt, second) for wrt, factor in terms]
+        each = []
+        for wrt, coefficients in [(first.wrt, None)] if first.warped is None else first.warped.terms(first.wrt):
+            slopes, common = self._slopes(wrt, second), self._common(coefficients, second)
+            each.append(slopes if common is None else common * slopes)
         return _along(sum(each[1:], each[0]), second.along).mT.flatten(-2)
 
     def curvature(self, first: Segment, second: Segment) -> Curvature:
         columns = across(second.wrt)
-        terms, diagonal = self.own.curvature(columns)
+        unwarped = self.pair.curvature(columns)
         if first.warped is None:
-            common = self._common((), None, second)
-            return Curvature([(common * weight, left, right) for weight, left, right in terms], common * diagonal)
-        common = self._common((), first.warped.terms(())[0][1], second)
-        (g1, t1), (g2, t2) = (
-            [self._sides(v, k) for v in s.warped.first_order(columns)] for k, s in enumerate((first, second))
-        )
-        terms = [(common * weight, t1 * left, t2 * right) for weight, left, right in terms]
-        terms += [(common, g1, self._slopes((), second)), (-common, t1 * self.own.slopes((), columns), g2)]
-        return Curvature(terms, common * diagonal * t1 * t2)
+            return unwarped if self.scale is None else unwarped.times(self.scale)
+        common = self._common(first.warped.terms(())[0][1], second)
+        assert common is not None
+        growth1, stretch1 = (self._sides(part, 0) for part in first.warped.first_order(columns))
+        growth2, stretch2 = (self._sides(part, 1) for part in second.warped.first_order(columns))
+        terms = [(common * weight, stretch1 * left, stretch2 * right) for weight, left, right in unwarped.terms]
+        terms.append((common, growth1, self._slopes((), second)))
+        terms.append((-common, stretch1 * self.pair.slopes((), columns), growth2))
+        return Curvature(terms, common * unwarped.diagonal * stretch1 * stretch2)
 
-    def with_slopes(self, first: Segment, second: Segment) -> Tensor:
+    def _with_slopes(self, first: Segment, second: Segment) -> Tensor:
         """The `... x cn x cm` covariance of the slopes, or with `diag` their `... x cn` variances."""
         (terms, diagonal), along = self.curvature(first, second), second.along
         if self.diag:
             return sum((weight * left * right for weight, left, right in terms), diagonal).mT.flatten(-2)
         diagonal = _along(diagonal, None if along is None else along.square())
-        sides = [(weight * _along(left, along), _along(right, along)) for weight, left, right in terms]
-        left, right = (
-            torch.stack(torch.broadcast_tensors(*side, diagonal)[:-1], -1) for side in zip(*sides, strict=True)
-        )
+        lefts = [weight * _along(left, along) for weight, left, _ in terms]
+        rights = [_along(right, along) for _, _, right in terms]
+        left, right = (torch.stack(torch.broadcast_tensors(*side, diagonal)[:-1], -1) for side in (lefts, rights))
         return _Assemble.apply(*torch.broadcast_tensors(left, right), diagonal)
+
+    def tile(self, first: Segment, second: Segment) -> Tensor:
+        """For a second segment of slopes across columns."""
+        return self._with_slopes(first, second) if across(first.wrt) else self._with_one(first, second)
 
 
 def _along(vectors: Tensor, directions: Tensor | None) -> Tensor:

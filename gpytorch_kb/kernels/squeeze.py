@@ -1,19 +1,20 @@
 """Bring a limit at infinity, or at 0 in a log input, to a finite place."""
 
 import math
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from gpytorch_kb.boundaries import KnownBoundary
 
 ABOVE, BELOW, LOGARITHMIC = 1, 2, 4
 """What a column has: a limit at plus or minus infinity, or both as their sum; or any limit, in a log input."""
 FAR = 1e150
 
 
-def limits_of(boundaries: Iterable[Any], logged: Tensor) -> Tensor:
+def limits_of(boundaries: Iterable[KnownBoundary], logged: Tensor) -> Tensor:
     """One of the codes above for each column, or 0."""
     codes = [0] * len(logged)
     for column, at in (item for boundary in boundaries for item in boundary.fixed.items()):
@@ -53,13 +54,3 @@ class Squeeze(NamedTuple):
         rate, middle = self.tail.exp() * (2 / half).clamp_max(1) / 2, first + half * (1 + self.middle)
         low, high, here = ((rate * (s - middle)).tanh() for s in (first, last, self._opened(x.clamp(-FAR, FAR))))
         return torch.where(self.limits > 0, self.lower + (self.upper - self.lower) * (here - low) / (high - low), x)
-
-    def derivative(self, x: Tensor, order: int) -> Tensor:
-        function: Any = self
-        for _ in range(order):
-            function = partial(_slope, function)
-        return function(x.contiguous())
-
-
-def _slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]

@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from gpytorch_kb.kernels.factors import Pin, Stationary
-from gpytorch_kb.kernels.rows import Side, inner, square, take, total
+from gpytorch_kb.kernels.rows import Side, inner, matmul, square, take, total
 
 SMALL = 10_000
 """With fewer entries, the number of operations matters more than their size."""
@@ -28,7 +28,7 @@ def exponent(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
     centre = u2.detach().mean(-2, keepdim=True)
     first = _with_half_squares(u1 - centre)
     centred, half, ones = first if u2 is u1 else _with_half_squares(u2 - centre)
-    return torch.cat(first, -2).mT @ torch.cat([centred, ones, half], -2)
+    return matmul(torch.cat(first, -2).mT, torch.cat([centred, ones, half], -2))
 
 
 def _with_half_squares(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,18 +4,18 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
-from operator import mul
-from typing import Any
+from functools import partial, reduce
+from operator import add, mul
 
 import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh
 
 from gpytorch_kb.inputs import Wrt
-from gpytorch_kb.jets import Remembered, compose
+from gpytorch_kb.jets import Remembered, compose, derivatives_of
 from gpytorch_kb.kernels.rows import take
 from gpytorch_kb.kernels.squeeze import Squeeze
+from gpytorch_kb.lazy import lazy
 
 MAX_LOG_AMPLITUDE = 12.0
 REACH, LOG_REACH = 4.0, 10.0
@@ -36,13 +36,11 @@ class Warp:
     width: Tensor
     bend: Tensor
     growth: Tensor
-    straight: Tensor | None = None
-    """`2 x d`: true where the straight line starts right at the box's lower or upper face."""
     logarithmic: bool = False
     squeeze: Squeeze | None = None
     """What the points go through first."""
 
-    @cached_property
+    @lazy
     def shape(self) -> tuple[Tensor, Tensor]:
         """b - 1, and the factor on t: b, or one over the bend."""
         if not self.logarithmic:
@@ -52,21 +50,18 @@ class Warp:
         bend = self.bend.add(self.bend.detach().abs() < nudge / 10, alpha=nudge)
         return bend.expm1(), bend.reciprocal()
 
-    def curved_part(self, position: Tensor, steepness: Tensor) -> Tensor:
-        """The nearest position at which t is still curved."""
+    def curved_span(self, steepness: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and last positions at which t is still curved."""
         curl = (steepness - 1).where((steepness - 1).abs() > 1e-9, 1e-9)
         ends = (steepness.clamp_max(1) / REACH - 1) / curl, (steepness.clamp_min(1) * REACH - 1) / curl
-        first, last = torch.minimum(*ends), torch.maximum(*ends)
-        if self.straight is not None:
-            first, last = torch.where(self.straight[0], 0.0, first), torch.where(self.straight[1], 1.0, last)
-        return position.clamp(first, last)
+        return torch.minimum(*ends), torch.maximum(*ends)
 
 
-def _bell(n: int, k: int, slopes: Sequence[Tensor]) -> Any:
+def _bell(n: int, k: int, slopes: Sequence[Tensor]) -> Tensor:
     """Bell's polynomial in a curve's first n derivatives."""
     if k == 1:
         return slopes[n - 1]
-    return sum(math.comb(n - 1, i) * slopes[i] * _bell(n - 1 - i, k - 1, slopes) for i in range(n - k + 1))
+    return reduce(add, [math.comb(n - 1, i) * slopes[i] * _bell(n - 1 - i, k - 1, slopes) for i in range(n - k + 1)])
 
 
 class Warped:
@@ -75,13 +70,14 @@ class Warped:
     def __init__(self, warp: Warp, x: Tensor) -> None:
         self.warp, (self.excess, self.factor) = warp, warp.shape
         if (squeeze := warp.squeeze) is not None:
-            self._squeezed = Remembered(lambda wrt, raw=x: squeeze.derivative(raw, len(wrt)))  # type: ignore[misc]
+            derivatives = derivatives_of(squeeze, x)
+            self._squeezed = Remembered(lambda wrt: derivatives(len(wrt)))
             x = squeeze(x)
         self.position = self.curved = (x - warp.lower) / warp.width
         self.turn: Tensor | float = 1.0
         least, most = map(Tensor.item, self.position.detach().aminmax()) if x.numel() else (0, 1)
         if (outside := least < 0 or most > 1) and not warp.logarithmic:
-            self.curved = warp.curved_part(self.position, self.factor)
+            self.curved = self.position.clamp(*warp.curved_span(self.factor))
         scaled = self._scaled = self.excess * self.curved
         if not warp.logarithmic:
             self.bent = self.factor * self.curved / self.denominator
@@ -101,11 +97,11 @@ class Warped:
     def points(self) -> Tensor:
         return self.bent * self.warp.width
 
-    @cached_property
+    @lazy
     def denominator(self) -> Tensor:
         return self._scaled + 1.0
 
-    @cached_property
+    @lazy
     def log_amplitudes(self) -> Tensor:
         return hardtanh(self.warp.growth * (self.bent - 0.5), -MAX_LOG_AMPLITUDE, MAX_LOG_AMPLITUDE)
 

@@ -5,18 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add, mul
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary
 from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.boundaries.samples import Knowledge
 from gpytorch_kb.jets import Jet, Remembered, compose, product, splits
 from gpytorch_kb.kernels.rows import Rows, Segment, as_pair, join
 from gpytorch_kb.kernels.stationary import Gaussian, exponent
 from gpytorch_kb.kernels.warp import Warp
-from gpytorch_kb.processes.outputs import OutputMap
+from gpytorch_kb.processes.maps import OutputMap
 from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.prior import Prior
 from gpytorch_kb.processes.process import Paths
@@ -30,17 +31,24 @@ ROUGH_SHARE = 0.1
 """Of the variance of an error in samples, how much differs from each to the next, as rounding does."""
 
 
+class Source(Protocol):
+    """A zero-mean process, such as a `Prior`, or the error of an emulator of a face."""
+
+    def between(self, pairs: Sequence[tuple[Segment, Segment]], diag: bool) -> list[Tensor]: ...
+
+    def deviations(self, shape: torch.Size) -> Paths: ...
+
+
 @dataclass(frozen=True)
 class Discrepancy:
     """A zero-mean `source`, times `sqrt(share)`, times some functions of the inputs."""
 
-    source: Any
-    """It has `between` and `deviations`, as a `Prior` does."""
+    source: Source
     share: Tensor
     amplitudes: Sequence[Callable[[Segment], Jet]]
     boundaries: BoundarySet
 
-    def _terms(self, segments: Sequence[Segment]) -> list[list[tuple[Segment, Any]]]:
+    def _terms(self, segments: Sequence[Segment]) -> list[list[tuple[Segment, Tensor | None]]]:
         """Each segment as segments of the source, with their coefficients."""
         if not self.amplitudes:
             return [[(segment, None)] for segment in segments]
@@ -54,9 +62,9 @@ class Discrepancy:
         needed = {(id(s.points), s.wrt, id(t.points), t.wrt): (s, t) for own in terms for s, _, t, _ in own}
         found = dict(zip(needed, self.source.between(list(needed.values()), diag), strict=True))
 
-        def term(s: Segment, left: Any, t: Segment, right: Any) -> Tensor:
+        def term(s: Segment, left: Tensor | None, t: Segment, right: Tensor | None) -> Tensor:
             tile = found[id(s.points), s.wrt, id(t.points), t.wrt]
-            return tile if left is None else tile * mul(*as_pair(left, right, diag))
+            return tile if left is None or right is None else tile * mul(*as_pair(left, right, diag))
 
         share = self.share[..., None] if diag else self.share[..., None, None]
         return [share * reduce(add, [term(*each) for each in own]) for own in terms]
@@ -77,18 +85,14 @@ def _unlinked(centre: Posterior, size: Tensor, segment: Segment) -> Jet:
     return compose(lambda order: (-mean(()) / size).clamp(-30, 30).exp() / (-size) ** order, mean)
 
 
-def with_errors(centre: Posterior, errors: Sequence[Discrepancy], size: Tensor) -> Posterior:
+def linearised(errors: Sequence[Discrepancy], centre: Posterior, size: Tensor) -> list[Discrepancy]:
     """A departure of one sign has no room for an error. Its linearisation about a posterior that ignores them has."""
-    linear = [replace(error, amplitudes=[*error.amplitudes, partial(_unlinked, centre, size)]) for error in errors]
-    found = replace(centre, prior=replace(centre.prior, errors=linear), layers=())  # type: ignore[type-var]
-    for layer in centre.layers:
-        found = found.given(found.at(layer.observed.rows), layer.values, layer.noise, layer.shared)
-    return found
+    return [replace(error, amplitudes=[*error.amplitudes, partial(_unlinked, centre, size)]) for error in errors]
 
 
 def _fenced(fence: Prior, segment: Segment) -> Jet:
     """A function that vanishes on the fence's boundaries, and is 1 away from them."""
-    return Remembered(lambda wrt: fence.mean_and_basis(fence.locate([Segment(segment.points, wrt)]), None)[1][..., 0])
+    return Remembered(lambda wrt: fence.at([Segment(segment.points, wrt)]).basis[..., 0])
 
 
 def _smooth(boundary: KnownBoundary, lengthscale: Tensor, warp: Warp | None) -> Prior:
@@ -97,7 +101,7 @@ def _smooth(boundary: KnownBoundary, lengthscale: Tensor, warp: Warp | None) -> 
     lengthscale = lengthscale * lengthscale.new_tensor([ACROSS if c in boundary.fixed else 1 for c in range(dim)])
     moment = math.prod(math.prod(range(1, 2 * boundary.wrt.count(column), 2)) for column in boundary.fixed)
     scale = lengthscale[..., 0, list(boundary.wrt)].prod(-1).square() / moment
-    return Prior([Gaussian(range(dim), lengthscale)], scale, Trend(lengthscale.new_zeros(())), warp)
+    return Prior.of([Gaussian(range(dim), lengthscale)], scale, Trend(lengthscale.new_zeros(())), warp)
 
 
 def discrepancies(
@@ -106,16 +110,18 @@ def discrepancies(
     """Those of the approximate boundaries, for a `prior` whose scale is `variance` in the simulator's units."""
     warp, found = prior.warp and replace(prior.warp, growth=0 * prior.warp.growth), []
     for boundary, firmer in zip(boundaries.layout.approximate, boundaries.firmer, strict=True):
-        amplitudes: list[Any] = [partial(output.gain_on, boundaries, boundary)] if any(output) else []
+        amplitudes: list[Callable[[Segment], Jet]] = (
+            [partial(output.gain_on, boundaries, boundary)] if not output.is_identity else []
+        )
         if firmer.layout.boundaries:
             factors = [Gaussian(range(boundaries.dim), FENCE * sizes.unit)]
-            fence = Prior(factors, None, Trend(variance.new_zeros(()), 0), warp).on_boundaries(firmer)
+            fence = Prior.of(factors, None, Trend(variance.new_zeros(()), 0), warp).on_boundaries(firmer)
             amplitudes.append(partial(_fenced, fence))
         if boundary.error:
             source = _smooth(boundary, sizes.lengthscale(boundary), warp)
             found.append(Discrepancy(source, sizes.variance(boundary) / variance, amplitudes, boundaries))
         if boundary.samples is not None:
-            found.append(Discrepancy(boundary.function, 1 / variance, amplitudes, boundaries))
+            found.append(Discrepancy(cast(Source, boundary.function), 1 / variance, amplitudes, boundaries))
     return found
 
 
@@ -123,17 +129,17 @@ def discrepancies(
 class ErrorSizes:
     """For each slot: the `... x K` variances of errors that are inferred, and their lengthscales over `unit`."""
 
-    inferred: Any
-    lengths: Any
+    inferred: Tensor
+    lengths: Tensor
     unit: Tensor
 
-    def variance(self, known: Any) -> Tensor:
-        return self.inferred[..., known.slot] if known.error == "infer" else self.unit.new_tensor(known.error**2)
+    def variance(self, known: Knowledge) -> Tensor:
+        return self.inferred[..., known.slot] if known.error == "infer" else self.unit.new_tensor(known.doubt**2)
 
-    def lengthscale(self, known: Any) -> Tensor:
+    def lengthscale(self, known: Knowledge) -> Tensor:
         return self.unit * self.lengths[..., known.slot, None, None]
 
-    def of_samples(self, samples: Any, points: Tensor) -> Tensor:
+    def of_samples(self, samples: Knowledge, points: Tensor) -> Tensor:
         """The `... x n x n` covariance of the errors of some samples."""
         scaled = points / self.lengthscale(samples)
         correlation = exponent(scaled, scaled, False).exp().lerp(torch.eye(len(points)).to(points), ROUGH_SHARE)

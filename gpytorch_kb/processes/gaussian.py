@@ -15,10 +15,13 @@ FIT_NUGGET = 1e-12
 LEAST_NUGGET = 1e-13
 
 
-def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: float) -> tuple[Tensor, Any]:
+def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: Tensor | float) -> tuple[Tensor, Tensor]:
     """The Cholesky factor of the lower triangle plus noise, and the `... x 1` nuggets from `least` up that it took."""
-    diagonal, nugget = covariance.diagonal(dim1=-2, dim2=-1), variance.new_tensor([least])
-    for _ in range(math.ceil(-math.log10(least))):
+    diagonal, nugget = (
+        covariance.diagonal(dim1=-2, dim2=-1),
+        least if isinstance(least, Tensor) else variance.new_tensor([least]),
+    )
+    for _ in range(math.ceil(-math.log10(LEAST_NUGGET))):
         added = torch.addcmul(noise, nugget, variance)
         root, failed = torch.linalg.cholesky_ex(covariance.diagonal_scatter(diagonal + added, dim1=-2, dim2=-1))
         # In exact arithmetic no squared pivot is below what was added. Far below it, round-off has taken over.
@@ -29,37 +32,51 @@ def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: float)
     raise FloatingPointError("The covariance is not finite. Check that the lengthscales and variances are reasonable.")
 
 
-def whiten(root: Tensor, cross: Tensor) -> Tensor:
-    """`cross @ root^-T`. An unbatched factor is never expanded over the batch."""
-    if root.ndim == 2 and cross.ndim != 2:
-        return whiten(root, cross.flatten(0, -2) if cross.ndim > 1 else cross[None]).reshape(cross.shape)
-    return torch.linalg.solve_triangular(root, cross.mT, upper=False).mT
+def _solve_rows(triangle: Tensor, rows: Tensor, upper: bool) -> Tensor:
+    """For each of `... x m x N` rows. Any batch dimensions that the triangle lacks count as more rows."""
+    if (further := rows.ndim - triangle.ndim) <= 0:
+        return torch.linalg.solve_triangular(triangle, rows.mT, upper=upper).mT
+    folded = rows.flatten(0, further - 1).movedim(0, -3)
+    solved = _solve_rows(triangle, folded.flatten(-3, -2), upper)
+    return solved.unflatten(-2, folded.shape[-3:-1]).movedim(-3, 0).unflatten(0, rows.shape[:further])
+
+
+def whiten(root: Tensor, rows: Tensor) -> Tensor:
+    """`rows @ root^-T`."""
+    return _solve_rows(root, rows, upper=False)
+
+
+def unwhiten(root: Tensor, rows: Tensor) -> Tensor:
+    """`rows @ root^-1`, which is the transpose of `whiten`."""
+    return _solve_rows(root.mT, rows, upper=True)
 
 
 def times(matrix: Tensor, vector: Tensor) -> Tensor:
     if vector.ndim == 1:
         return matrix @ vector
     if matrix.shape[:-2] == vector.shape[:-1]:
-        return torch.linalg.vecdot(matrix, vector[..., None, :])
+        return (matrix @ vector[..., None]).squeeze(-1)
     return torch.einsum("...mn,...n->...m", matrix, vector)
 
 
 class TrendEstimate(NamedTuple):
     """The generalised least squares estimate of `q` coefficients. The last two fields carry no gradient."""
 
-    coefficients: Any
+    coefficients: Tensor
+    """Zero if there were no values."""
     covariance: Tensor
     log_precision: Tensor
     rank: Tensor
 
 
-def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: float = 0.0) -> TrendEstimate:
+def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: Tensor | None = None) -> TrendEstimate:
     """From the whitened `... x N x q` basis and `... x N` residual.
 
     Directions that the rows cannot identify get no variance, and so stay at their default.
     """
     precision = basis.mT @ basis
-    precision = precision + prior_precision * torch.eye(basis.shape[-1]).to(basis) if prior_precision else precision
+    if prior_precision is not None:
+        precision = precision + prior_precision[..., None, None] * torch.eye(basis.shape[-1]).to(basis)
     diagonal = precision.detach().diagonal(dim1=-2, dim2=-1)
     kept = diagonal > 0
     scale = diagonal.where(kept, 1.0)
@@ -72,7 +89,7 @@ def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: floa
         kept = eigenvalues > 1e-12
         covariance = torch.linalg.pinv(precision / outer, atol=1e-12, rtol=0.0, hermitian=True) / outer
         log_precision = log_precision + eigenvalues.where(kept, 1.0).log().sum(-1)
-    coefficients = None if residual is None else times(covariance, times(basis.mT, residual))
+    coefficients = torch.zeros_like(diagonal) if residual is None else times(covariance, times(basis.mT, residual))
     return TrendEstimate(coefficients, covariance, log_precision, kept.sum(-1))
 
 
@@ -122,7 +139,7 @@ class _DensityTerms(torch.autograd.Function):
         root, ctx.nugget = factorize(covariance, sizes, noise, FIT_NUGGET)
         whitened = torch.linalg.solve_triangular(root, columns, upper=False)
         observed, basis = whitened[..., 0], whitened[..., 1:]
-        trend = estimate_trend(basis, observed, float(not flat))
+        trend = estimate_trend(basis, observed, None if flat else observed.new_ones(()))
         residual = observed - times(basis, trend.coefficients)
         ctx.parts = root, residual[..., None], basis, trend.covariance, trend.coefficients[..., None]
         squares = residual.square().sum(-1) + (not flat) * trend.coefficients.square().sum(-1)

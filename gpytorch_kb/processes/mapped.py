@@ -1,42 +1,25 @@
 """The simulator as a map of a latent posterior. The map is linearised at its mean, so the result is Gaussian."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from operator import add
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpytorch_kb.jets import splits
+from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.jets import Jet, splits
 from gpytorch_kb.kernels.rows import Rows, Segment, expanded, join, square
-from gpytorch_kb.processes.outputs import OutputMap
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.processes.maps import OutputMap
 from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.process import Moments, Paths, Process
 
-
-class Linearisation(NamedTuple):
-    """Each row is its `mean`, plus a combination of the changes in the latent rows at its point."""
-
-    mean: Tensor
-    latent: Moments
-    terms: list[list[tuple[int, Tensor]]]
-    """For each segment, the latent segments that it depends on, each with its `... x n` coefficients."""
-
-    @property
-    def squared(self) -> "Linearisation":
-        return self._replace(terms=[[(k, square(c)) for k, c in terms] for terms in self.terms])
-
-    def pieces(self, latent: Tensor, dim: int = -1) -> Sequence[Tensor]:
-        sizes = [segment.points.shape[-2] for segment in self.latent.rows]
-        return latent.split(sizes, dim) if len(sizes) > 1 else [latent]
-
-    def carry(self, latent: Tensor, dim: int = -1, matrix: bool = False) -> Tensor:
-        """The changes in the rows, from those in the latent rows along `dim` of vectors or of a matrix."""
-        pieces, index = self.pieces(latent, dim), (..., None, slice(None)) if dim == -1 else (..., None)
-        rows = [reduce(add, [pieces[k] * (c[index] if matrix else c) for k, c in terms]) for terms in self.terms]
-        return join(rows, dim, 1 + matrix)
+Terms = list[list[tuple[int, Tensor]]]
+"""For each segment, the latent segments that it depends on, each with its `... x n` coefficients."""
 
 
 @dataclass(frozen=True)
@@ -47,53 +30,112 @@ class Mapped(Process):
     centre: Posterior | None = None
     """The posterior at whose mean the map is linearised, if that is not `latent`."""
 
-    def linearise(self, rows: Rows) -> Linearisation:
-        rows = expanded(rows)
-        needed = {(id(s.points), lower): Segment(s.points, lower, s.known) for s in rows for lower, _ in splits(s.wrt)}
-        latent, place = (self.centre or self.latent).at(list(needed.values())), {key: k for k, key in enumerate(needed)}
-        found, means = Linearisation(latent.mean, latent, []), []
-        pieces, jets = found.pieces(latent.mean), {}
-        for segment in rows:
-            if (own := id(segment.points)) not in jets:
-                jets[own] = self.output.raw(segment, lambda wrt, own=own: pieces[place[own, wrt]])  # type: ignore[misc]
-            value, slope = jets[own]
-            means.append(value(segment.wrt))
-            found.terms.append([(place[own, lower], slope(rest)) for lower, rest in splits(segment.wrt)])
-        return found._replace(mean=join(means, -1, 1))
+    def at(self, rows: Rows) -> MappedMoments:
+        return MappedMoments(self, rows)
 
-    def at(self, rows: Rows, mean: bool = True) -> Moments:
-        linear = self.linearise(rows)
-        if self.centre is not None:
-            own = self.latent.at(linear.latent.rows)
-            linear = linear._replace(mean=linear.mean + linear.carry(own.mean - linear.latent.mean), latent=own)
-        squared = linear.squared
-        variance, prior_variance = squared.carry(linear.latent.variance), squared.carry(linear.latent.prior_variance)
-        if pairs := sorted({(k, j) for terms in linear.terms for n, (k, _) in enumerate(terms) for j, _ in terms[:n]}):
-            between = dict(zip(pairs, self.latent.row_by_row(linear.latent, pairs), strict=True))
-            crossed = [
-                sum(
-                    (2 * a * b * between[k, j] for n, (k, a) in enumerate(terms) for j, b in terms[:n]), 0 * terms[0][1]
-                )
-                for terms in linear.terms
-            ]
-            variance = (variance + join(crossed, -1, 1)).maximum(self.latent.nugget * prior_variance)
-        floor = self.least_variance
-        return Moments(
-            rows, linear.mean, variance + floor, prior_variance + floor, variance[..., None][..., :0], linear
-        )
-
-    def covariance(self, first: Moments, second: Moments) -> Tensor:
-        latent = self.latent.covariance(first.parts.latent, second.parts.latent)
-        return first.parts.carry(second.parts.carry(latent, -1, matrix=True), -2, matrix=True)
-
-    def magnitude(self, moments: Moments) -> Tensor:
-        return moments.parts.squared.carry(self.latent.magnitude(moments.parts.latent)) + self.least_variance
-
-    def paths(self, shape: torch.Size) -> Paths:
-        draw = self.latent.paths(shape)
+    def deviations(self, shape: torch.Size) -> Paths:
+        draw = self.latent.deviations(shape)
 
         def evaluate(rows: Rows) -> Tensor:
-            linear = self.linearise(rows)
-            return linear.mean + linear.carry(draw(linear.latent.rows) - linear.latent.mean)
+            moments = self.at(rows)
+            return moments.carry(draw(moments.latent_rows))
 
         return evaluate
+
+
+def _piece(pieces: dict[tuple[int, Wrt], Tensor], points: int, wrt: Wrt) -> Tensor:
+    return pieces[points, wrt]
+
+
+class MappedMoments(Moments):
+    """Each row is the map at the centre, plus a combination of the changes in the latent rows at its point."""
+
+    def __init__(self, process: Mapped, rows: Rows) -> None:
+        self.process = process
+        self.rows = expanded(rows)
+        needed = {
+            (id(segment.points), lower): Segment(segment.points, lower, segment.known)
+            for segment in self.rows
+            for lower, _ in splits(segment.wrt)
+        }
+        self.latent_rows = list(needed.values())
+        self._places = {key: place for place, key in enumerate(needed)}
+        self.latent = process.latent.at(self.latent_rows)
+        self.centre = self.latent if process.centre is None else process.centre.at(self.latent_rows)
+
+    def _pieces(self, latent: Tensor, dim: int = -1) -> Sequence[Tensor]:
+        if len(self.latent_rows) == 1:
+            return [latent]
+        return latent.split([segment.size for segment in self.latent_rows], dim)
+
+    @lazy
+    def _jets(self) -> dict[int, tuple[Jet, Jet]]:
+        """For each set of points, the jets of the simulator at the centre, and of its slope in the latent process."""
+        pieces = dict(zip(self._places, self._pieces(self.centre.mean), strict=True))
+        distinct = {id(segment.points): segment for segment in self.rows}
+        return {key: self.process.output.raw(own, partial(_piece, pieces, key)) for key, own in distinct.items()}
+
+    @lazy
+    def _terms(self) -> Terms:
+        terms = []
+        for points, wrt, *_ in self.rows:
+            slope = self._jets[id(points)][1]
+            terms.append([(self._places[id(points), lower], slope(rest)) for lower, rest in splits(wrt)])
+        return terms
+
+    @lazy
+    def _squared_terms(self) -> Terms:
+        return [[(place, square(coefficient)) for place, coefficient in terms] for terms in self._terms]
+
+    def carry(self, latent: Tensor, terms: Terms | None = None) -> Tensor:
+        """The `... x m` changes in the rows, from those in the latent rows."""
+        pieces = self._pieces(latent)
+        return join([reduce(add, [pieces[k] * c for k, c in own]) for own in terms or self._terms], -1, 1)
+
+    def _carry_columns(self, latent: Tensor) -> Tensor:
+        """`carry`, for each row of a matrix."""
+        return self.carry(latent, [[(k, c.unsqueeze(-2)) for k, c in own] for own in self._terms])
+
+    @lazy
+    def mean(self) -> Tensor:
+        mean = join([self._jets[id(segment.points)][0](segment.wrt) for segment in self.rows], -1, 1)
+        return mean if self.centre is self.latent else mean + self.carry(self.latent.mean - self.centre.mean)
+
+    def _cross_terms(self) -> Tensor:
+        """What the covariances among the latent rows at each point add to the variance of a derivative."""
+        products = [[(k, j, 2 * a * b) for n, (k, a) in enumerate(own) for j, b in own[:n]] for own in self._terms]
+        pairs = sorted({(k, j) for own in products for k, j, _ in own})
+        between = dict(zip(pairs, self.latent.point_by_point(pairs), strict=True))
+        zeros = [torch.zeros_like(own[0][1]) for own in self._terms]
+        sums = [sum((c * between[k, j] for k, j, c in own), zero) for own, zero in zip(products, zeros, strict=True)]
+        return join(sums, -1, 1)
+
+    @lazy
+    def variance(self) -> Tensor:
+        variance = self.carry(self.latent.variance, self._squared_terms)
+        if any(segment.wrt for segment in self.rows):
+            variance = (variance + self._cross_terms()).maximum(self.process.latent.nugget * self.prior_variance)
+        return variance + self.process.least_variance
+
+    @lazy
+    def prior_variance(self) -> Tensor:
+        return self.carry(self.latent.prior_variance, self._squared_terms) + self.process.least_variance
+
+    @lazy
+    def magnitude(self) -> Tensor:
+        return self.carry(self.latent.magnitude, self._squared_terms) + self.process.least_variance
+
+    def covariance(self, other: MappedMoments) -> Tensor:
+        latent = self.latent.covariance(other.latent)
+        return self._carry_columns(other._carry_columns(latent).mT).mT
+
+    def under(self, output: OutputMap) -> MappedMoments:
+        """The same latent moments through another map."""
+        other = object.__new__(MappedMoments)
+        other.process, other.rows, other.latent_rows = replace(self.process, output=output), self.rows, self.latent_rows
+        other._places, other.latent, other.centre = self._places, self.latent, self.centre
+        return other
+
+    def through_the_map(self, shifts: Tensor) -> Tensor:
+        """For one segment of values: the simulator, with the latent process these `... x n` shifts from its centre."""
+        return self.process.output.raw(self.rows[0], lambda wrt: self.centre.mean + shifts)[0](())

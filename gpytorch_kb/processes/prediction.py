@@ -1,8 +1,8 @@
 """Predictions as plain tensors, computed in blocks."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from scipy.special import ndtri, stdtrit
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import Segment, expanded
-from gpytorch_kb.processes.process import Process
+from gpytorch_kb.processes.process import Moments, Process
 
 BLOCK_ENTRIES = 500_000
 """Cross-covariance entries per block: enough to amortise Python, and few enough to stay in the cache."""
@@ -70,6 +70,35 @@ def block_size(observed: int, coordinates: int) -> int:
     )
 
 
+def _blocks(process: Process, X: Tensor, wrts: list[Wrt], size: int) -> Iterator[tuple[slice, Moments]]:
+    """The process at about `size` points at a time, with their places."""
+    start = 0
+    for points in X.tensor_split(1 + len(X) // (1 + size)):
+        points = points.T.contiguous().T  # Torch is far quicker along long columns than along short rows.
+        yield slice(start, start := start + len(points)), process.at([Segment(points, wrt) for wrt in wrts])
+
+
+class _Table:
+    """`... x c x m` results, filled in place, since a field's predictions may be most of the memory."""
+
+    def __init__(self, derivatives: int, points: int) -> None:
+        self.shape = derivatives, points
+
+    def fill(self, places: slice, values: Tensor) -> None:
+        if not places.start:
+            self.values = values.new_empty(*values.shape[:-1], *self.shape)
+        self.values[..., places] = values.unflatten(-1, (self.shape[0], places.stop - places.start))
+
+
+@torch.no_grad()
+def predict_mean(process: Process, X: Tensor, block: int) -> Tensor:
+    """The `... x m` means at `m x d` points. With no variance to solve for, each costs O(n)."""
+    means = _Table(1, len(X))
+    for places, moments in _blocks(process, X, [()], block):
+        means.fill(places, moments.mean)
+    return means.values[..., 0, :]
+
+
 @torch.no_grad()
 def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block: int, dof: float) -> Prediction:
     """The derivatives `wrts` at each of the `m x d` points, as `... x m x c` moments. Slopes go in column order."""
@@ -77,17 +106,12 @@ def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block:
     count, order = len(each), sorted(range(len(each)), key=each.__getitem__)
     if full_cov:
         require_room(len(X) * count, X)
-    blocks, start, covariance = [X] if full_cov else X.tensor_split(1 + len(X) // (1 + block // count)), 0, None
-    for points in blocks:
-        points = points.T.contiguous().T  # Torch is far quicker along long columns than along short rows.
-        moments = process.at([*map(partial(Segment, points), wrts)])
-        if not start:  # Filled in place, since a field's predictions may be most of the memory.
-            found = X.new_empty(2, *moments.mean.shape[:-1], count, len(X))
-        for whole, part in zip(found, (moments.mean, moments.variance), strict=True):
-            whole[..., start : start + len(points)] = part.unflatten(-1, (count, len(points)))
-        start += len(points)
+    means, variances, covariance = _Table(count, len(X)), _Table(count, len(X)), None
+    for places, moments in _blocks(process, X, wrts, len(X) if full_cov else block // count):
+        means.fill(places, moments.mean)
+        variances.fill(places, moments.variance.expand_as(moments.mean))
     if full_cov:
         rows = torch.arange(len(X) * count).view(count, len(X))[order].T.flatten()
-        covariance = process.joint_covariance(moments)[..., rows[:, None], rows]
-    found = found[..., order, :] if count > 1 else found
-    return Prediction(found[0].mT, found[1].mT, covariance, dof)
+        covariance = moments.joint_covariance()[..., rows[:, None], rows]
+    mean, variance = (table.values[..., order, :] if count > 1 else table.values for table in (means, variances))
+    return Prediction(mean.mT, variance.mT, covariance, dof)

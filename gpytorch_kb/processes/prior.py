@@ -5,20 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from gpytorch_kb.boundaries.projected import BoundarySet
+from gpytorch_kb.boundaries.projected import BoundarySet, Function
 from gpytorch_kb.inputs import Wrt, across
+from gpytorch_kb.kernels.covariance import Branch, Covariance
 from gpytorch_kb.kernels.factors import Factor
 from gpytorch_kb.kernels.features import FourierFeatures
-from gpytorch_kb.kernels.product import ProductCovariance, Slack, remainder, remainder_of_one
-from gpytorch_kb.kernels.rows import Rows, Segment, by_row, expanded, join
+from gpytorch_kb.kernels.product import SitesOf, exact_sites
+from gpytorch_kb.kernels.rows import Rows, Segment, expanded, join
 from gpytorch_kb.kernels.warp import Warp
-from gpytorch_kb.processes.outputs import BoxCox, at_projections
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.processes.maps import Transform
+from gpytorch_kb.processes.mean import ConditionalMean
 from gpytorch_kb.processes.process import VARIANCE_FLOOR, Moments, Paths, Process
 from gpytorch_kb.processes.trend import Trend
 
@@ -31,20 +33,40 @@ def with_known(rows: Rows, boundaries: BoundarySet, **options: Any) -> Rows:
     return [s if s.known is jets[s.points] else s._replace(known=jets[s.points]) for s in rows]
 
 
+class AddedProcess(Protocol):
+    """A zero-mean process that is added to a prior, in units of its scale: the error of an approximate boundary."""
+
+    @property
+    def boundaries(self) -> BoundarySet: ...
+
+    def tiles(self, pairs: Sequence[tuple[Segment, Segment]], diag: bool) -> list[Tensor]: ...
+
+    def paths(self, shape: torch.Size) -> Paths: ...
+
+
 @dataclass(frozen=True)
 class Prior(Process):
-    """`trend + sqrt(scale) F`, where the covariance of F is the product of `factors` over disjoint columns."""
+    """`trend + sqrt(scale) F`, where the covariance of F is a product of factors over disjoint columns."""
 
-    factors: Sequence[Factor]
+    branches: Sequence[Branch]
+    """One, unless this is a batch whose members have different kinds of kernel."""
     scale: Tensor | None = None
-    trend: Any = None
+    trend: Trend = Trend(torch.zeros((), dtype=torch.float64))
     warp: Warp | None = None
-    boundaries: Any = None
-    slack: Slack | None = None
-    transform: BoxCox | None = None
+    boundaries: BoundarySet | None = None
+    transform: Transform | None = None
     """What the boundaries' values go through, if this process is that of the transformed simulator."""
-    errors: Sequence[Any] = ()
-    """The `Discrepancy` of each approximate boundary, which is added to F."""
+    errors: Sequence[AddedProcess] = ()
+    sites_of: SitesOf = exact_sites
+
+    @classmethod
+    def of(cls, factors: Sequence[Factor], *fields: Any) -> Prior:
+        return cls([Branch(factors)], *fields)
+
+    @property
+    def factors(self) -> Sequence[Factor]:
+        (branch,) = self.branches
+        return branch.factors
 
     def scaled(self, scale: Tensor | None) -> Prior:
         return self if scale is None else replace(self, scale=scale if self.scale is None else scale * self.scale)
@@ -55,20 +77,19 @@ class Prior(Process):
     def warped(self, warp: Warp | None) -> Prior:
         return replace(self, warp=warp)
 
-    def on_boundaries(
-        self, boundaries: BoundarySet, slack: Slack | None = None, transform: BoxCox | None = None
-    ) -> Prior:
+    def on_boundaries(self, boundaries: BoundarySet, transform: Transform | None = None) -> Prior:
         """Condition on the boundaries. A column in which one gives a derivative is left unwarped."""
+        if not (boundaries.layout.boundaries and any(branch.on_boundaries for branch in self.branches)):
+            return self
         warp, sloped = self.warp, {column for boundary in boundaries.layout.boundaries for column in boundary.wrt}
         if warp and sloped:  # A warp would mix that derivative with the value, which is not known there.
             kept = warp.bend.new_tensor([column not in sloped for column in range(boundaries.dim)])
             warp = replace(warp, bend=kept * warp.bend, growth=kept * warp.growth)
-        known = boundaries if boundaries.layout.boundaries else None
-        return replace(self, warp=warp, boundaries=known, slack=slack, transform=transform)
+        return replace(self, warp=warp, boundaries=boundaries, transform=transform)
 
-    @cached_property
-    def kernel(self) -> ProductCovariance:
-        return ProductCovariance(self.factors, self.warp, self.boundaries, self.slack)
+    @lazy
+    def kernel(self) -> Covariance:
+        return Covariance(self.branches, self.warp, self.boundaries, self.sites_of)
 
     def locate(self, rows: Rows) -> Rows:
         """The rows with whatever the other methods share."""
@@ -77,7 +98,7 @@ class Prior(Process):
     def _takes(self, first: Segment, second: Segment) -> bool:
         """Whether any slopes across columns can stay together."""
         sets = {across(first.wrt), across(second.wrt)} - {()}
-        return not sets or (len(sets) == 1 and not self.errors and bool(self.kernel.factor_across(*sets)))
+        return not sets or (len(sets) == 1 and not self.errors and bool(self.kernel.factors_across(*sets)))
 
     def tiles(self, pairs: Sequence[tuple[Segment, Segment]], scale: Tensor | None, diag: bool = False) -> list[Tensor]:
         """The `... x n x m` covariance of each pair of located segments, or with `diag` its row-by-row values."""
@@ -105,99 +126,17 @@ class Prior(Process):
         located = iter(self.locate([segment for pair in pairs for segment in pair]))
         return self.tiles(list(zip(located, located, strict=True)), self.scale, diag)
 
-    @cached_property
-    def projects(self) -> bool:
-        """Whether the mean needs values at the points' projections. One number on every boundary needs none."""
-        flat = isinstance(self.trend.known, Tensor)
-        return self.boundaries is not None and not (flat and self.boundaries.layout.level is not None)
+    @lazy
+    def mean_function(self) -> ConditionalMean:
+        return ConditionalMean(self.trend, self.boundaries, self.transform)
 
-    def gaps(self, segment: Segment) -> Tensor:
-        """The trend less the boundaries' values, at the points and their projections: `... x n x (1 + J) x 1`."""
-        x, wrt, known, *_ = segment
-        if wrt and across(wrt) and not isinstance(self.trend.known, Tensor):
-            return torch.stack([self.gaps(own) for own in expanded([segment])])[:, None]
-        if wrt and across(wrt):
-            return -at_projections(segment, self.boundaries, self.transform)(wrt)[..., None] if self.projects else x[:0]
-        if not self.projects:
-            return self.trend.mean(x, wrt)[..., None]
-        if self.transform is None:
-            known = self.boundaries.jet(x, known)(wrt)
-        else:  # The weights carry the derivatives in a projection's fixed columns, and its values the others.
-            jet = at_projections(segment, self.boundaries, self.transform)
-            known = jet(wrt)
-            if not set(wrt).isdisjoint(self.boundaries.fixed_columns):
-                rests = [tuple(c for c in wrt if c not in p.fixed) for p in self.boundaries.layout.projections]
-                known = torch.stack([jet(rest)[..., j] for j, rest in enumerate(rests)], -1)
-        if isinstance(self.trend.known, Tensor):
-            level = self.trend.known[..., None, None] if self.trend.known.ndim else self.trend.known
-            return (level * self.boundaries.of_one(wrt) - known).unsqueeze(-1)
-        return self.boundaries.evaluate(self.trend.mean, x, wrt) - known[..., None]
-
-    def mean_and_basis(self, rows: Rows, gaps: Sequence[Tensor] | None) -> tuple[Any, Tensor]:
-        """At located rows: (I - P) of the trend plus P of the boundaries' values, and (I - P) of the trend's basis."""
-        means, bases, boundaries = [], [], self.boundaries
-        for number, segment in enumerate(rows):
-            weights, x, wrt = self.kernel.weights(segment), segment.points, segment.wrt
-            if wrt and across(wrt):
-                means += [] if gaps is None else [self._mean_across(segment, weights, gaps[number])]
-                bases.append(self._basis_across(segment, weights))
-                continue
-            one_number = boundaries is not None and not self.projects
-            needs_one = one_number or self.trend.degree >= 0
-            basis = remainder_of_one(weights, self.kernel.groups, segment)[..., None] if needs_one else x[..., :0]
-            if gaps is not None and one_number:
-                level = x.new_tensor([boundaries.layout.level])
-                level = level if self.transform is None else self.transform.forward(level)(0)
-                means.append((not wrt) * level + (self.trend.known[..., None] - level) * basis[..., 0])
-            elif gaps is not None:
-                means.append(remainder(weights, gaps[number]).squeeze(-1))
-            if self.trend.degree == 1:
-                basis = join([basis, self.conditioned(self.trend.slopes, segment, weights)], -1)
-            bases.append(basis if self.trend.degree >= 0 else x[..., :0])
-        return join(means, -1, 1) if means else None, join(bases, -2)
-
-    def _mean_across(self, segment: Segment, weights: list[Tensor], gaps: Tensor) -> Tensor:
-        if not gaps.numel():
-            return gaps.new_zeros(segment.size)
-        return by_row(remainder(weights, gaps if self.boundaries else gaps[..., None, :])[..., 0])
-
-    def _basis_across(self, segment: Segment, weights: list[Tensor]) -> Tensor:
-        constant = segment.points.new_zeros(segment.size, int(self.trend.degree >= 0))
-        if self.trend.degree < 1:
-            return constant
-        one, box = remainder_of_one(weights, self.kernel.groups, Segment(segment.points)), self.trend.box
-        slopes = (1 / (box[1] - box[0])).diag()[list(across(segment.wrt)), None]
-        return join([constant, self.trend.tilt * (slopes * one[..., None, :, None]).flatten(-3, -2)], -1)
-
-    def conditioned(self, function: Any, segment: Segment, weights: list[Tensor] | None = None) -> Tensor:
-        """(I - P) of a function with `... x n x k` values, at a located segment."""
-        if self.boundaries is None:
-            return function(segment.points, segment.wrt)
-        self.boundaries.layout.require_within_limit(constant_trend=False)
-        projected = self.boundaries.evaluate(function, segment.points, segment.wrt)
-        return remainder(weights or self.kernel.weights(segment), projected)
-
-    def variance(self, rows: Rows) -> Tensor:
-        """At located rows."""
-        variance = self.joined(rows, rows, None, diag=True).relu() + VARIANCE_FLOOR
-        return variance if self.scale is None else variance * self.scale[..., None]
-
-    def at(self, rows: Rows, mean: bool = True) -> Moments:
-        rows = self.locate(rows)
-        means, basis = self.mean_and_basis(rows, [*map(self.gaps, rows)] if mean else None)
-        return Moments(rows, means, variance := self.variance(rows), variance, basis)
-
-    def covariance(self, first: Moments, second: Moments) -> Tensor:
-        return self.joined(first.rows, second.rows, self.scale)
+    def at(self, rows: Rows) -> PriorMoments:
+        return PriorMoments(self, self.locate(rows))
 
     def round_off(self, rows: Rows) -> Tensor | float:
         return self.kernel.round_off(rows if all(self._takes(own, own) for own in rows) else expanded(rows))
 
-    def magnitude(self, moments: Moments) -> Tensor:
-        return moments.variance + self.round_off(moments.rows) * (1 if self.scale is None else self.scale[..., None])
-
     def deviations(self, shape: torch.Size) -> Paths:
-        """Sample paths, less the mean."""
         fourier = FourierFeatures(self.factors, self.warp, FEATURES, seed=int(torch.randint(2**31, ())))
         weights = torch.randn(*shape, FEATURES, dtype=torch.float64, device=fourier.frequencies.device)
         errors = [error.paths(shape) for error in self.errors]
@@ -206,18 +145,62 @@ class Prior(Process):
             """The paths are far fewer than the features, so they are what is conditioned."""
             return torch.cat([fourier(block, wrt) @ weights.view(-1, FEATURES).T for block in x.split(256)])
 
+        def conditioned(function: Function, rows: Rows) -> Tensor:
+            return join([self.mean_function.remainder(function, s, self.kernel.weights(s)) for s in rows], -2)
+
         def evaluate(rows: Rows) -> Tensor:
             rows = self.locate(expanded(rows))
             if fourier.frequencies.ndim == 2 and all(segment.points.ndim == 2 for segment in rows):
-                drawn = join([self.conditioned(contracted, segment) for segment in rows], -2).T.reshape(*shape, -1)
+                drawn = conditioned(contracted, rows).T.reshape(*shape, -1)
             else:
-                features = join([self.conditioned(fourier, segment) for segment in rows], -2)
-                drawn = torch.einsum("...mf,...f->...m", features, weights)
+                drawn = torch.einsum("...mf,...f->...m", conditioned(fourier, rows), weights)
             drawn = sum((draw(rows) for draw in errors), drawn)
             return drawn if self.scale is None else drawn * self.scale.sqrt()[..., None]
 
         return evaluate
 
-    def paths(self, shape: torch.Size) -> Paths:
-        draw = self.deviations(shape)
-        return lambda rows: self.mean_and_basis(self.locate(rows), [*map(self.gaps, rows)])[0] + draw(rows)
+
+class PriorMoments(Moments):
+    def __init__(self, process: Prior, located: Rows) -> None:
+        self.process = process
+        self.rows = located
+
+    def bare(self) -> PriorMoments:
+        """The same located rows, with nothing worked out. Only errors need the boundaries' values there."""
+        rows = self.rows if self.process.errors else [segment._replace(known=None) for segment in self.rows]
+        return PriorMoments(self.process, rows)
+
+    @lazy
+    def _weights(self) -> list[list[Tensor]]:
+        return [self.process.kernel.weights(segment) for segment in self.rows]
+
+    @lazy
+    def mean(self) -> Tensor:
+        function = self.process.mean_function
+        return join([function.mean(*pair) for pair in zip(self.rows, self._weights, strict=True)], -1, 1)
+
+    @lazy
+    def basis(self) -> Tensor:
+        if self.process.trend.degree < 0:
+            return self.rows[0].points.new_empty(sum(segment.size for segment in self.rows), 0)
+        function = self.process.mean_function
+        return join([function.basis(*pair) for pair in zip(self.rows, self._weights, strict=True)], -2)
+
+    def _scaled(self, variance: Tensor) -> Tensor:
+        return variance if self.process.scale is None else variance * self.process.scale[..., None]
+
+    @lazy
+    def variance(self) -> Tensor:
+        return self._scaled(self.process.joined(self.rows, self.rows, None, diag=True).relu() + VARIANCE_FLOOR)
+
+    @lazy
+    def magnitude(self) -> Tensor:
+        round_off = self.process.round_off(self.rows)
+        return self.variance + self._scaled(round_off) if isinstance(round_off, Tensor) else self.variance
+
+    def covariance(self, other: PriorMoments) -> Tensor:
+        return self.process.joined(self.rows, other.rows, self.process.scale)
+
+    def point_by_point(self, pairs: list[tuple[int, int]]) -> list[Tensor]:
+        """The `... x n` covariances of some pairs of segments at the same points."""
+        return self.process.tiles([(self.rows[k], self.rows[j]) for k, j in pairs], self.process.scale, diag=True)

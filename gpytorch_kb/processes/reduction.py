@@ -56,7 +56,9 @@ def reduction(prior: Prior, rows: Rows, span: Tensor | None, scale: Tensor | Non
     """For located rows whose differences have the `c x r` basis `span`, if the prior allows it."""
     if span is None or prior.warp or prior.errors or prior.trend.degree > 0:
         return None
-    if not ((factor := prior.kernel.factor_across(columns := across(rows[-1].wrt))) and factor.is_radial):
+    columns = across(rows[-1].wrt)
+    factors = prior.kernel.factors_across(columns)
+    if len(factors) != 1 or not (factor := factors[0]).is_radial:
         return None
     lengths = take(factor.lengthscale, columns).mT
     spanned = span / lengths

@@ -1,59 +1,43 @@
-"""Outputs that share their GPs, in batches that each have one factorisation for each GP."""
+"""Outputs that share their members, in batches that each have one factorisation for each member."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpytorch_kb import tuning
+from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.boundaries.outputs import ForOutputs
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.data.observations import Observations, observe
 from gpytorch_kb.data.runs import Runs
-from gpytorch_kb.data.table import Table
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.hyperparameters import NOISES, Hyperparameters, declarations
-from gpytorch_kb.fitting.pool import Pool
-from gpytorch_kb.fitting.sharing import Borrowed, averaged, borrow, most_useful, spread_over, weights_of
-from gpytorch_kb.kernels.rows import Segment
-from gpytorch_kb.processes.prior import with_known
-from gpytorch_kb.processes.process import Process
-from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.fitting.likeness import representatives, spread_over
+from gpytorch_kb.fitting.sharing import most_useful, share, share_all, shared_weights
+from gpytorch_kb.members.conditioned import Conditioned
+from gpytorch_kb.members.ensemble import Ensemble
+from gpytorch_kb.members.member import Member
+from gpytorch_kb.members.noise import RunNoise
+from gpytorch_kb.members.options import FitOptions
+from gpytorch_kb.members.problem import Problem
+from gpytorch_kb.state.group import Group, Served
+from gpytorch_kb.state.spec import Spec
 
 BATCH_ENTRIES = 160_000
 """Rows times outputs. Larger batches are no quicker, and fragment the memory."""
-KEPT_ENTRIES = 40_000_000
-"""Rows times outputs times GPs."""
-MOST_MEMBERS, MOST_PATTERNS, PROBES = 8, 1000, 32
+MOST_PATTERNS = 1000
 
 
-@dataclass
-class Batch:
-    outputs: np.ndarray
-    data: TrainingData
-    rows: Observations
-    """Their values are those of the first output only."""
-    members: list[Borrowed]
-    weights: Tensor
-    sizes: Tensor
-    """Of each output's values."""
-
-    @cached_property
-    def process(self) -> Process:
-        return averaged(self.members, self.weights, self.data)
-
-    def inferred(self, name: str) -> Tensor:
-        """The `k` variances of a noise."""
-        each = [member.ratios * member.hyper.values.get(name, 0.0) for member in self.members]
-        return (torch.stack(each, -1) * self.weights).sum(-1)
-
-
-def patterns(table: Table, outputs: np.ndarray) -> list[np.ndarray]:
+def patterns(runs: Runs, outputs: np.ndarray) -> list[np.ndarray]:
     """The outputs, grouped by which of their values are missing, with the commonest first."""
-    packed = np.packbits(table.missing().cpu().numpy()[outputs], axis=1)
+    packed = np.packbits(runs.missing().cpu().numpy()[outputs], axis=1)
     if (packed == packed[:1]).all():
         return [outputs]
     _, which, counts = np.unique(packed, axis=0, return_inverse=True, return_counts=True)
@@ -65,73 +49,142 @@ def patterns(table: Table, outputs: np.ndarray) -> list[np.ndarray]:
     return [outputs[which == pattern] for pattern in np.argsort(-counts, kind="stable")]
 
 
-def _rows(table: Table, outputs: np.ndarray, known: Sequence[ForOutputs], data: TrainingData) -> Observations:
+def values_of(runs: Runs, outputs: np.ndarray) -> Tensor:
+    """`n x k`, with no copy of a whole field."""
+    return runs.Y if len(outputs) == runs.Y.shape[1] else runs.Y[:, outputs]
+
+
+def _with_boundaries_of(outputs: np.ndarray, known: Sequence[ForOutputs], data: TrainingData) -> TrainingData:
+    if all(each.known.function.constant is not None for each in known if isinstance(each.known, KnownBoundary)):
+        return data
+    layout = Layout([each.of_batch(outputs) for each in known], data.layout.separate)
+    return data.for_outputs(BoundarySet(layout, data.scales.bounds))
+
+
+def _rows(runs: Runs, outputs: np.ndarray, known: Sequence[ForOutputs], data: TrainingData) -> Observations:
     """Which rows carry information depends on their places alone, so one output shows that for them all."""
-    own, noisy = table.of(outputs), bool(np.isnan(data.new_variance))
-    one, slopes = own.of(0), torch.full_like(table.X, torch.nan)
-    runs = Runs(
-        table.X,
-        one.Y,
-        torch.full_like(one.Y, torch.nan if noisy else 0.0),
-        slopes if one.gradients is None else one.gradients,
-    )
+    own = runs.of(outputs)
+    first = own.of([0]).with_variance(math.nan if math.isnan(data.new_variance) else 0.0)
     alone = BoundarySet(Layout([each.of_one(outputs[0]) for each in known], data.layout.separate), data.scales.bounds)
-    spread = own.Y[:, 0].nan_to_num(0.0).abs().sum().item() / max(len(own.Y), 1)
-    rows = observe(runs, alone, data.scales._replace(spread=max(spread, data.scales.spread)))
+    spread = max(first.values.abs().nanmean().nan_to_num(0.0).item(), data.scales.spread)
+    rows = observe(first, alone, data.scales._replace(spread=spread))
     levels = own.Y.T[:, rows.run.clamp_min(0)] if len(own.Y) else own.Y.new_empty(len(outputs), len(rows))
-    for source, samples in enumerate(each for each in known if hasattr(each.known, "y")):
+    for source, samples in enumerate(each for each in known if isinstance(each.known, BoundarySamples)):
         there = rows.source == source
         levels[:, there] = samples.samples().to(levels)[rows.place[there]][:, samples.place[outputs]].T
-    values = levels if own.gradients is None else levels.clone()
-    for kind, wrt in enumerate(rows.wrts[1:], 1):
-        values[:, rows.kind == kind] = own.gradients[rows.run[rows.kind == kind], :, wrt[0]].T  # type: ignore[index]
-    floor = rows.floor * (data.scales.spread / max(spread, data.scales.spread)) ** 2
-    return replace(rows, boundaries=data.boundaries, values=values, level=levels, floor=floor)
+    values = levels
+    if own.gradients is not None:
+        values = levels.clone()
+        for kind, (column,) in enumerate(rows.wrts[1:], 1):
+            values[:, rows.kind == kind] = own.gradients[rows.run[rows.kind == kind], :, column].T
+    floor = rows.floor * (data.scales.spread / spread) ** 2
+    return replace(rows, boundaries=data.boundaries, values=values[:, None], level=levels[:, None], floor=floor)
 
 
-def batches(
-    table: Table, outputs: np.ndarray, known: Sequence[ForOutputs], lead: ModelState, members: Sequence[Hyperparameters]
-) -> Iterator[Batch]:
-    """`lead` is the state of one of the outputs, in whose units the `members` are."""
-    data = lead.data.with_noise(True) if any("noise" in hyper.values for hyper in members) else lead.data
-    points = Pool(data, lead.stored.options, declarations(data.scales)).probes[0].points[:PROBES]
-    size = max(BATCH_ENTRIES // max(len(data.observations), 1), 4 * len(data.observations))
-    for alike in patterns(table, outputs):
-        for own in np.array_split(alike, -(-len(alike) // size)):
-            if any(b.function.constant is None for b in data.layout.given) or any(
-                e.known.function.constants for e in known if hasattr(e.known, "function")
-            ):
-                layout = Layout([each.of_batch(own) for each in known], data.layout.separate)
-                data = replace(data, boundaries=BoundarySet(layout, data.scales.bounds))
-            rows, probes = _rows(table, own, known, data), with_known([Segment(points)], data.boundaries)
-            found = [borrow(hyper, data, rows, probes) for hyper in members]
-            if (lost := torch.stack([member.scores for member in found]).isinf().all(0)).any():
-                output = own[int(lost.nonzero()[0])]
-                raise ValueError(f'Output {output} has no one sign, which log_output=True needs. Leave it at "auto".')
-            first = replace(rows, values=rows.values[0].clone(), level=rows.level[0].clone())
-            yield Batch(
-                own, data, first, found, weights_of(found, rows.values), rows.values.abs().mean(-1).nan_to_num(1.0)
-            )
-    for each in known:
-        each.forget()
+@dataclass(frozen=True)
+class _Batch:
+    """Outputs with the same missing values. Their rows and probes are too large to keep, so each use makes them."""
+
+    runs: Runs
+    outputs: np.ndarray
+    known: Sequence[ForOutputs]
+    data: TrainingData
+    options: FitOptions
+
+    def rows(self) -> Observations:
+        return _rows(self.runs, self.outputs, self.known, self.data)
+
+    def condition(self, member: Member) -> Conditioned:
+        return share([member], Problem(self.data, self.options), self.rows()).conditioned
+
+    def served(self, members: Sequence[Member]) -> tuple[Served, Tensor]:
+        """With the `k x M` scores, in the order of the ensemble's batches."""
+        rows = self.rows()
+        places, shared = share_all(members, Problem(self.data, self.options), rows)
+        conditioned, factors, scores = zip(*shared, strict=True)
+        joined = torch.cat(scores, -1)
+        if (lost := joined.isinf().all(-1)).any():
+            output = self.outputs[int(lost.nonzero()[0])]
+            raise ValueError(f'Output {output} has no one sign, which log_output=True needs. Leave it at "auto".')
+        weights = shared_weights([members[place] for own in places for place in own], joined, rows)
+        ensemble = Ensemble(members, places, conditioned, weights, torch.cat(factors, -1), self.rows, self.condition)
+        return Served(self.outputs, ensemble, rows.values.abs().mean((1, 2)).nan_to_num(1.0)), joined
 
 
-def pooled(
-    table: Table, outputs: np.ndarray, known: Sequence[ForOutputs], lead: ModelState, fitted: Sequence[ModelState]
-) -> list[Hyperparameters]:
-    """The most useful GPs of the `fitted` representatives, in the units of `lead`."""
-    members = []
-    for state in fitted:
-        ratio = (
-            (lead.data.scales.spread / state.data.scales.spread) ** 2
-            if "outputscale" in state.stored.options.free
-            else 1
-        )
-        for hyper in state.stored.read():
-            scaled = {name: ratio * hyper.values[name] for name in hyper.values.keys() & {"outputscale", *NOISES}}
-            members.append(replace(hyper.updated(**scaled, noise_growth=None), weight=1.0))
-    alike = patterns(table, outputs)[0]
-    trial = [*batches(table, alike[spread_over(len(alike), 128)], known, lead, members)][0].members
-    most = min(MOST_MEMBERS, max(2, KEPT_ENTRIES // max(len(lead.data.observations) * len(outputs), 1)))
-    chosen = [members[k] for k in most_useful(trial, most if lead.stored.options.average else 1)]
-    return chosen if lead.stored.options.average or len(chosen) == 1 else [replace(chosen[0], weight=0.0), *chosen[1:]]
+def _with_constant_noise(member: Member) -> Member:
+    return member if member.run_noise is None else member.with_parts(RunNoise.constant(member.run_noise.variance))
+
+
+@dataclass(frozen=True, eq=False)
+class SharedGroup(Group):
+    weights: Mapping[int, Tensor] | None = None
+    """For a subset of a model's outputs, each one's weights in the whole. They would depend on the others."""
+
+    @classmethod
+    def led_by(cls, group: Group, outputs: np.ndarray) -> Self:
+        return cls(outputs, group.lead, group.data, group.stored)
+
+    def outline(self) -> dict[str, Any]:
+        return super().outline() | {"lead": self.lead}
+
+    def _batches(self, runs: Runs, spec: Spec, outputs: np.ndarray, members: Sequence[Member]) -> Iterator[_Batch]:
+        data = self.data.with_noise(True) if any(member.run_noise for member in members) else self.data
+        known, count = spec.of(self.lead), len(data.observations)
+        size = max(BATCH_ENTRIES // max(count, 1), 4 * count)
+        for alike in patterns(runs, outputs):
+            for own in np.array_split(alike, -(-len(alike) // size)):
+                yield _Batch(runs, own, known, _with_boundaries_of(own, known, data), self.stored.options)
+        for each in known:
+            each.forget()
+
+    def _with_kept_weights(self, served: Served) -> Served:
+        if self.weights is None:
+            return served
+        weights = torch.stack([self.weights[output] for output in served.outputs.tolist()]).to(served.sizes)
+        return served._replace(ensemble=replace(served.ensemble, weights=weights))
+
+    def served(self, runs: Runs, spec: Spec) -> list[Served]:
+        members = self.stored.read()
+        batches = self._batches(runs, spec, self.outputs, members)
+        return [self._with_kept_weights(batch.served(members)[0]) for batch in batches]
+
+    def within(self, places: np.ndarray, runs: Runs, spec: Spec, served: Sequence[Served]) -> Self:
+        outputs, lead, data, weights = places[self.outputs], int(places[self.lead]), self.data, {}
+        for old, ensemble, _ in served:
+            weights |= {int(places[old[row]]): ensemble.weights[row] for row in np.flatnonzero(places[old] >= 0)}
+        if lead < 0:  # The members keep the scales of the output that they were pooled for.
+            lead = int(outputs[outputs >= 0][0])
+            data = replace(spec.group_to_share(runs, lead).data, scales=data.scales)
+        return replace(self, outputs=outputs[outputs >= 0], lead=lead, data=data, weights=weights).with_stored_noise()
+
+    def with_data(self, data: TrainingData) -> Self:
+        return replace(super().with_data(data), weights=None)
+
+    def _in_own_units(self, fitted: Group) -> list[Member]:
+        ratio = (self.data.scales.spread / fitted.data.scales.spread) ** 2
+        ratio = ratio if self.stored.options.learnt.outputscale else 1.0
+        return [replace(_with_constant_noise(member).rescaled(ratio), weight=1.0) for member in fitted.stored.read()]
+
+    def _pooled(self, runs: Runs, spec: Spec, fitted: Sequence[Group]) -> list[Member]:
+        """The most useful members of the `fitted` representatives."""
+        members = [member for group in fitted for member in self._in_own_units(group)]
+        alike = patterns(runs, self.outputs)[0]
+        trial, *_ = self._batches(runs, spec, alike[spread_over(len(alike), tuning.TRIAL_OUTPUTS)], members)
+        served, scores = trial.served(members)
+        members = [members[place] for place in served.ensemble.used]
+        if not self.stored.options.average:
+            plain, *best = most_useful(members, scores, 1)
+            return [replace(plain, weight=0.0), *best] if best else [plain]
+        affordable = tuning.SHARED_ENTRIES // max(len(self.data.observations) * len(self.outputs), 1)
+        return most_useful(members, scores, min(tuning.MOST_SHARED_MEMBERS, max(2, affordable)))
+
+    def fitted(self, runs: Runs, spec: Spec, warm: bool) -> Self:
+        if warm and self.stored.read()[0].calibration.student_t and not self.lacks_noise:
+            return replace(self, weights=None)  # The variances and weights follow the runs anyway.
+        group = replace(self.fitted_alone(), weights=None)
+        if self.stored.options.learnt:
+            chosen = self.outputs[representatives(values_of(runs, self.outputs))].tolist()
+            others = [spec.group_to_share(runs, output).fitted_alone() for output in chosen if output != self.lead]
+            with torch.no_grad():
+                group.stored.assign(group._pooled(runs, spec, [group, *others]))
+        return group

@@ -1,108 +1,173 @@
-"""The hyperparameters as torch parameters and buffers, so that optimisers and `state_dict` work."""
+"""A group's members as torch parameters and buffers, so that optimisers and `state_dict` work."""
 
 from __future__ import annotations
 
 import copy
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gpytorch_kb.data.scales import Scales
-from gpytorch_kb.fitting.hyperparameters import Calibration, Hyperparameters, declarations
-from gpytorch_kb.fitting.pool import FitOptions
-from gpytorch_kb.kernels.families import KERNELS
+from gpytorch_kb.members.kernels import Kernel
+from gpytorch_kb.members.member import Member
+from gpytorch_kb.members.options import FitOptions
+from gpytorch_kb.members.part import PARTS
+from gpytorch_kb.members.variance import Calibration
 
-TRAINABLE = frozenset({"lengthscale", "outputscale", "noise"})
+Fingerprint = list[object]
 
 
-class StoredHyperparameters(nn.Module):
-    """`<name>_<k>` holds a value of the k-th GP, or its logarithm if it is positive. Those fixed are only buffers.
+class UsersKernel(nn.Module):
+    """A kernel that the user built. It holds its own parameters, and stands in for the `Kernel` of one member."""
 
-    `setup_<k>` holds its kernel's place in `KERNELS`, its weight, its calibration, and whether it was fitted.
-    """
+    kernel: nn.Module
+    separate: bool
+    """Whether each column has a factor of its own."""
+    sets_variance: bool
+    free: list[str]
+    """The parameters that a fit moves."""
+    at_default: set[str]
 
-    def __init__(self, members: Sequence[Hyperparameters], options: FitOptions, scales: Scales) -> None:
+    def part(self) -> Kernel:
+        raise NotImplementedError
+
+    def assign(self, part: Kernel) -> None:
+        raise NotImplementedError
+
+    def record(self) -> dict[str, Any]:
+        """What a file needs, beside the parameters, to recognise the kernel and to fit it again."""
+        raise NotImplementedError
+
+    def frozen(self) -> nn.Module:
+        return copy.deepcopy(self.kernel).requires_grad_(False)
+
+
+def encode(member: Member, is_fitted: bool) -> dict[str, Tensor]:
+    """`<part>:<number>` for each of its numbers, its `box`, and its `setup`: weight, calibration and whether fitted."""
+    tensors = {"box": member.box, "setup": member.box.new_tensor([member.weight, *member.calibration, is_fitted])}
+    for part in (part for part in member.parts if part.saved_as in PARTS):
+        for name, value in part.numbers().items():
+            tensors[f"{part.saved_as}:{name}"] = value.log() if name in part.saved_as_logarithms else value
+    return tensors
+
+
+def decode(tensors: Mapping[str, Tensor], own_kernel: UsersKernel | None = None) -> Member:
+    """It shares no memory with the tensors, but gradients flow back to them."""
+    numbers = defaultdict[str, dict[str, Tensor]](dict)
+    for key, value in tensors.items():
+        kind, _, name = key.rpartition(":")
+        if kind:
+            numbers[kind][name] = value.exp() if name in PARTS[kind].saved_as_logarithms else value.clone()
+    parts = [PARTS[kind](**own) for kind, own in numbers.items()] + ([own_kernel.part()] if own_kernel else [])
+    weight, factor, student_t, _ = tensors["setup"].tolist()
+    return Member.of(tensors["box"].clone(), parts, Calibration(factor, bool(student_t)), weight)
+
+
+def numbered(members: Sequence[Member], is_fitted: bool) -> dict[str, Tensor]:
+    """Each key of `encode`, after its member's place and a colon."""
+    return {f"{k}:{key}": own for k, member in enumerate(members) for key, own in encode(member, is_fitted).items()}
+
+
+def _by_member(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    found = defaultdict[int, dict[str, Tensor]](dict)
+    for key, tensor in tensors.items():
+        place, _, own = key.partition(":")
+        found[int(place)][own] = tensor
+    return [found[place] for place in range(len(found))]
+
+
+class StoredMembers(nn.Module):
+    """It holds the tensors of `numbered`. Those that are `trainable` are parameters, and the rest buffers."""
+
+    def __init__(self, members: Sequence[Member], options: FitOptions, own_kernel: UsersKernel | None = None) -> None:
         super().__init__()
-        self.own_kernel: Any = None if isinstance(members[0].kernel, str) else members[0].kernel
-        self.options, self.token = options, uuid.uuid4().hex
-        self._logged = frozenset(name for name, own in declarations(scales).items() if own.positive)
-        self.assign(members, fitted=False)
+        self.own_kernel, self.options, self.token = own_kernel, options, uuid.uuid4().hex
+        self.assign(members, is_fitted=False)
 
-    def _tensors(self) -> dict[str, Any]:
-        return {**self._parameters, **self._buffers}
+    @classmethod
+    def holding(
+        cls, state_dict: Mapping[str, Tensor], options: FitOptions, own_kernel: UsersKernel | None, is_trained: bool
+    ) -> StoredMembers:
+        first = _by_member({key: value for key, value in state_dict.items() if "." not in key})[0]
+        stored = cls([decode(first, own_kernel)], options, own_kernel)
+        stored.load_state_dict(state_dict)
+        stored.unestimated = None if is_trained else stored.fingerprint()
+        return stored
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {**self._parameters, **self._buffers}  # type: ignore[dict-item]
 
     @torch.no_grad()
-    def replace_all(self, tensors: Mapping[str, Tensor]) -> None:
+    def _hold(self, tensors: Mapping[str, Tensor], members: Sequence[Member]) -> None:
         """Hold just these. A parameter that is already there stays the same object, for any optimiser that has it."""
         present = self._tensors()
+        parts = [(place, part) for place, member in enumerate(members) for part in member.parts]
+        trainable = {
+            f"{place}:{part.saved_as}:{name}" for place, part in parts for name in part.trainable(self.options)
+        }
         for key in present.keys() - tensors.keys():
             delattr(self, key)
         for key, tensor in tensors.items():
             if key in present and present[key].shape == tensor.shape:
                 present[key].copy_(tensor)
-            elif key.rpartition("_")[0] in TRAINABLE & (self.options.free | self.options.doubted):
+            elif key in trainable:
                 self.register_parameter(key, nn.Parameter(tensor.clone()))
             else:
                 self.register_buffer(key, tensor.clone())
 
     @torch.no_grad()
-    def assign(self, members: Sequence[Hyperparameters], fitted: bool = True) -> None:
-        tensors: dict[str, Tensor] = {}
-        kept = fitted and "calibration" not in self.options.free
-        for k, hyper in enumerate(members):
-            kernel = list(KERNELS).index(hyper.kernel) if isinstance(hyper.kernel, str) else -1
-            calibration = self.read()[0].calibration if kept else hyper.calibration
-            values = {name: value.log() if name in self._logged else value for name, value in hyper.values.items()}
-            values |= {"box": hyper.box, "setup": hyper.box.new_tensor([kernel, hyper.weight, *calibration, fitted])}
-            values |= {} if hyper.straight is None else {"straight": hyper.straight.to(hyper.box)}
-            tensors |= {f"{name}_{k}": value for name, value in values.items() if "." not in name}
-        self.replace_all(tensors)
+    def assign(self, members: Sequence[Member], is_fitted: bool = True) -> None:
+        self._hold(numbered(members, is_fitted), members)
         if self.own_kernel is not None:
-            self.own_kernel.assign(members[0].values)
-        self.unestimated: list[Any] | None = None if fitted or not self.needed else self.fingerprint()
+            self.own_kernel.assign(members[0].kernel)
+        self.unestimated = None if is_fitted or not self.needed else self.fingerprint()
         """The fingerprint at which a prediction would rest on mere defaults."""
 
-    def of_member(self, k: int) -> dict[str, Tensor]:
-        return {key.rpartition("_")[0]: tensor for key, tensor in self._tensors().items() if key.endswith(f"_{k}")}
+    def of_member(self, place: int) -> dict[str, Tensor]:
+        return _by_member(self._tensors())[place]
 
-    def decode(self, tensors: Mapping[str, Tensor], own_kernel: Any) -> Hyperparameters:
-        values = {name: value.exp() if name in self._logged else value.clone() for name, value in tensors.items()}
-        kernel, weight, factor, student_t, _ = values.pop("setup").tolist()
-        box, straight = values.pop("box"), values.pop("straight").bool() if "straight" in values else None
-        calibration = Calibration(factor, bool(student_t))
-        return Hyperparameters(own_kernel or list(KERNELS)[int(kernel)], values, box, straight, calibration, weight)
-
-    def read(self) -> list[Hyperparameters]:
-        count = sum(key.startswith("setup_") for key in self._buffers)
-        return [self.decode(self.of_member(k), self.own_kernel) for k in range(count)]
+    def read(self) -> list[Member]:
+        return [decode(own, self.own_kernel) for own in _by_member(self._tensors())]
 
     @property
-    def fitted(self) -> bool:
-        return bool(self.get_buffer("setup_0")[-1])
+    def is_fitted(self) -> bool:
+        return bool(self.get_buffer("0:setup")[-1])
+
+    @property
+    def is_at_defaults(self) -> bool:
+        return self.unestimated is not None and self.unestimated == self.fingerprint()
 
     @property
     def needed(self) -> list[str]:
         """What must be estimated before a prediction."""
-        own = ["kernel"] if self.own_kernel is not None and self.own_kernel.free else []
-        return sorted((TRAINABLE | {"error"}) & self.options.free) + own
+        learnt = self.options.learnt
+        is_open = {
+            "error": learnt.errors,
+            "lengthscale": learnt.lengthscale,
+            "noise": learnt.noise,
+            "outputscale": learnt.outputscale,
+            "kernel": self.own_kernel is not None and bool(self.own_kernel.free),
+        }
+        return [name for name in is_open if is_open[name]]
 
-    def fingerprint(self) -> list[Any]:
+    def fingerprint(self) -> Fingerprint:
         """Every number that predictions depend on. Unlike version counters, it also sees writes to `.data`."""
-        own = [] if self.own_kernel is None else self.own_kernel.parameters()
-        tensors: Any = (*self._parameters.values(), *self._buffers.values(), *own)
-        return [*map(Tensor.tolist, tensors)]
+        own = () if self.own_kernel is None else self.own_kernel.parameters()
+        return [*map(Tensor.tolist, (*self._parameters.values(), *self._buffers.values(), *own))]  # type: ignore[arg-type]
 
-    def copy(self) -> StoredHyperparameters:
+    def copy(self) -> StoredMembers:
         """Quicker than a plain deep copy."""
         buffers = {id(tensor): tensor.clone() for tensor in self.buffers(recurse=False)}
-        return copy.deepcopy(self, buffers | {id(self.options): self.options, id(self._logged): self._logged})
+        return copy.deepcopy(self, buffers | {id(shared): shared for shared in (self.options, self.unestimated)})
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """The fit decides how many GPs there are, and what each has, so take that from the state too."""
-        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        if "setup_0" in own and own["box_0"].shape == (like := self.get_buffer("box_0")).shape:
-            self.replace_all({key: value.to(like) for key, value in own.items() if "." not in key})
+        """The fit decides how many members there are, and what each has, so take that from the state too."""
+        like = self.get_buffer("0:box")
+        named = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        own = {key: value.to(like) for key, value in named.items() if ":" in key and "." not in key}
+        if "0:box" in own and own["0:box"].shape == like.shape:
+            self._hold(own, [decode(tensors, self.own_kernel) for tensors in _by_member(own)])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -11,34 +11,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpytorch_kb import tuning
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary, KnownFunction
 from gpytorch_kb.boundaries.layout import contains
 from gpytorch_kb.boundaries.projected import known_on
-from gpytorch_kb.fitting.pool import FEW_LEVELS
+from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import Segment, join
-from gpytorch_kb.processes.process import Moments, Paths
-from gpytorch_kb.state.current import ModelState
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.processes.process import Moments, Paths, Process
+from gpytorch_kb.state.group import Group
 
 
 class Surrogate(KnownFunction):
     """The mean of an emulator of the `free` columns. Its uncertainty is the source of a `Discrepancy`."""
 
-    def __init__(self, state: ModelState, free: list[int]) -> None:
+    def __init__(self, group: Group, free: list[int]) -> None:
         super().__init__(self, "The emulator of the samples")
-        self.state, self.free, self._callable = state, free, None
+        self.group, self.free, self._callable = group, free, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "process"}
+
+    @lazy
+    @outside_inference_mode
+    @torch.no_grad()
+    def process(self) -> Process:
+        return self.group.ensemble().process
 
     def _within(self, points: Tensor, wrt: Wrt) -> Segment:
-        return Segment(points[..., self.free].to(self.state.data.runs.X), tuple(map(self.free.index, wrt)))
+        return Segment(points[..., self.free].to(self.group.data.runs.X), tuple(map(self.free.index, wrt)))
 
     def __call__(self, X: Tensor, wrt: Wrt, *args: Any, **options: Any) -> Tensor:
-        return self.state.process().at([self._within(X, wrt)]).mean.to(X)
+        return self.process.at([self._within(X, wrt)]).mean.to(X)
 
     def _moments(self, segment: Segment, apart: bool) -> Moments:
         """`apart` makes each point a batch of its own."""
         if (key := (self, segment.wrt, apart)) not in (memo := segment.known.memo):
             points = segment.points[..., None, :] if apart else segment.points
-            memo[key] = self.state.process().at([self._within(points, segment.wrt)], mean=False)
+            memo[key] = self.process.at([self._within(points, segment.wrt)])
         return memo[key]
 
     def _tile(self, first: Segment, second: Segment, diag: bool) -> Tensor:
@@ -49,8 +61,8 @@ class Surrogate(KnownFunction):
             return self._moments(first, False).variance.to(first.points)
         memo = first.known.memo if same else {}  # Every step of a fit asks for the runs' own.
         if (key := (self, first.wrt, second.wrt, diag)) not in memo:
-            left, right, process = self._moments(first, diag), self._moments(second, diag), self.state.process()
-            tile = process.joint_covariance(left) if left is right else process.covariance(left, right)
+            left, right = self._moments(first, diag), self._moments(second, diag)
+            tile = left.joint_covariance() if left is right else left.covariance(right)
             memo[key] = (tile[..., 0, 0] if diag else tile).to(first.points)
         return memo[key]
 
@@ -58,11 +70,11 @@ class Surrogate(KnownFunction):
         return [self._tile(*pair, diag) for pair in pairs]
 
     def deviations(self, shape: torch.Size) -> Paths:
-        draw = self.state.process().paths(shape)
+        draw = self.process.deviations(shape)
 
         def one(points: Tensor, wrt: Wrt, *_: Any) -> Tensor:
             along = set(self.free).issuperset(wrt)
-            return along * (draw([self._within(points, wrt * along)]).to(points) - self(points, wrt * along))
+            return along * draw([self._within(points, wrt * along)]).to(points)
 
         return lambda rows: join([one(*segment) for segment in rows], -1, 1)
 
@@ -88,7 +100,7 @@ def _edges(face: KnownBoundary, others: Sequence[Any], free: list[int], box: Ten
 def _fills(X: Tensor) -> bool:
     """Whether the samples fill their box, by rank. A coarse grid or a curve needs the runs to fill its gaps."""
     ranks = torch.stack([column.unique(return_inverse=True)[1] for column in X.T], 1).double().cpu()
-    if len(X) < X.shape[1] + 4 or ranks.amax(0).min() < FEW_LEVELS:
+    if len(X) < X.shape[1] + 4 or ranks.amax(0).min() < tuning.FEW_LEVELS:
         return False
     probes, chance = torch.from_numpy(np.random.default_rng(0).random((256 + len(X), X.shape[1]))).split([256, len(X)])
     own, usual = (torch.cdist(probes, each).amin(1).mean() for each in ((ranks + 0.5) / (ranks.amax(0) + 1), chance))
@@ -96,7 +108,7 @@ def _fills(X: Tensor) -> bool:
 
 
 def with_surrogates(
-    stated: Sequence[Any], box: Tensor, saved: Sequence[Any] | None, every_face: bool, build: Callable[..., ModelState]
+    stated: Sequence[Any], box: Tensor, saved: Sequence[Any] | None, every_face: bool, build: Callable[..., Group]
 ) -> list[Any]:
     """The boundaries, with one in place of each set of samples that lies on a face of its own.
 
@@ -119,8 +131,9 @@ def with_surrogates(
         if own_face and (given or at_limit or (saved is None and every_face and _fills(samples.X[:, free]))):
             X = samples.X[:, free].to(box)
             bounds = torch.stack(torch.cat([box[:, free], X]).aminmax(dim=0))
-            state = build(free, X, samples.y, _edges(face, planes, free, box), bounds, given)
-            face.function, face.samples, face.slot = Surrogate(state, free), samples, samples.slot
+            y = samples.y.to(box)[:, None]
+            group = build(free, Runs(X, y, torch.zeros_like(y)), _edges(face, planes, free, box), bounds, given)
+            face.function, face.samples, face.slot = Surrogate(group, free), samples, samples.slot
             found[k] = face
         elif at_limit:
             raise ValueError(f"{samples} lie in a limit that another boundary gives, or at one point. Drop them.")

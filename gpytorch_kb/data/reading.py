@@ -1,0 +1,114 @@
+"""From the tables that a user passes to `Runs`."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.inputs import (
+    ArrayLike,
+    Names,
+    as_outputs,
+    as_points,
+    as_tensor,
+    as_values,
+    as_variances,
+    in_column_order,
+    require_same_index,
+)
+
+MAX_OUTPUTS = 100_000
+
+
+class Tables(NamedTuple):
+    X: ArrayLike
+    Y: ArrayLike
+    variance: ArrayLike = None
+    """None for exact runs, or "infer"."""
+    gradients: ArrayLike = None
+
+
+CONSTRUCTOR = Tables("train_X", "train_Y", "train_Yvar", "train_dY")
+FURTHER = Tables("X", "Y", "noise", "dY")
+"""What the arguments are called, for messages."""
+
+
+class Columns(NamedTuple):
+    """What the tables must have."""
+
+    inputs: int | None
+    input_names: Names
+    outputs: int | None = None
+    """None for one output that has no dimension of its own."""
+    output_names: Names = None
+
+
+def read_runs(given: Tables, columns: Columns, labels: Tables) -> Runs:
+    if (columns.outputs or 1) > MAX_OUTPUTS:
+        raise ValueError(
+            f"There are {columns.outputs:,} outputs, past the limit of {MAX_OUTPUTS:,}. Use several models."
+        )
+    for one, other in itertools.combinations(range(len(given)), 2):
+        if not columns.outputs or getattr(given[other], "ndim", 0) == 2:  # A series may hold one number per output.
+            require_same_index(given[one], given[other], labels[other])
+    X = as_points(given.X, labels.X, columns.inputs, columns.input_names)
+    Y = _values(given, X, columns, labels)
+    gradients = None if given.gradients is None else _gradients(given.gradients, X, columns, labels).to(X)
+    return Runs(X, Y.to(X), read_variances(given.variance, labels.variance, len(X), columns).to(X.device), gradients)
+
+
+def _values(given: Tables, X: Tensor, columns: Columns, labels: Tables) -> Tensor:
+    if columns.outputs:
+        Y = X.new_empty(0, columns.outputs) if given.Y is None else given.Y
+        return as_outputs(Y, labels.Y, len(X), columns.outputs, columns.output_names)
+    if given.Y is not None:
+        Y = next(iter(given.Y.values())) if isinstance(given.Y, dict) and len(given.Y) == 1 else given.Y
+        return as_values(Y, labels.Y, len(X))[:, None]
+    if given.gradients is None and len(X):
+        raise ValueError(f"{labels.X} has {len(X)} rows, but {labels.Y} is None. Give the outputs, or the gradients.")
+    return X.new_full((len(X), 1), torch.nan)
+
+
+def _gradients(data: ArrayLike, X: Tensor, columns: Columns, labels: Tables) -> Tensor:
+    name, (count, dim) = labels.gradients, X.shape
+    if columns.outputs:
+        found = as_tensor(data, name, allow_nan=True)
+        found = found[None] if found.ndim == 2 and count == 1 else found
+        shape, meaning = torch.Size([count, columns.outputs, dim]), ": runs, outputs and inputs"
+    else:
+        found = as_tensor(in_column_order(data, name, columns.input_names, partial=True), name, allow_nan=True)
+        found = as_points(found.squeeze(1) if found.ndim == 3 else found, name, dim, allow_nan=True)
+        shape, meaning = X.shape, f", like {labels.X}"
+    if found.shape != shape:
+        raise ValueError(
+            f"{name} has shape {tuple(found.shape)}, but needs {tuple(shape)}{meaning}. Put NaN where a partial was "
+            "not observed."
+        )
+    return found.reshape(count, columns.outputs or 1, dim)
+
+
+def read_variances(data: ArrayLike, name: str, rows: int, columns: Columns) -> Tensor:
+    """`rows x k` variances, which take up no more memory than those given."""
+    count, names = columns.outputs or 1, columns.output_names
+    if isinstance(data, str) and data != "infer":
+        raise ValueError(f'{name} is {data!r}. Use None for a deterministic simulator, variances, or "infer".')
+    if data is None or isinstance(data, str):
+        return torch.tensor(0.0 if data is None else torch.nan, dtype=torch.float64).expand(rows, count)
+    if not columns.outputs:
+        return as_variances(data, name, rows)[:, None]
+    is_named = hasattr(data, "keys") and set(names or "?") <= set(map(str, data.keys()))
+    found = as_tensor(in_column_order(data, name, names) if is_named else data, name, allow_nan=True)
+    if found.shape == (rows,) and rows != count:
+        found = found[:, None]
+    elif found.shape == (count,) and (is_named or rows != count):
+        found = found[None]
+    if found.shape not in ((), (1,), (1, 1), (rows, 1), (1, count), (rows, count)):
+        raise ValueError(
+            f"{name} has shape {tuple(found.shape)}. Give one variance, (1, {count}) for one per output, ({rows}, 1) "
+            f"for one per run, or {(rows, count)}."
+        )
+    if (found < 0).any() or (found.isnan().any() and found.shape != (rows, count)):
+        raise ValueError(f"{name} holds {found.min().item():g}. A variance must be zero or more.")
+    return found.nan_to_num(0.0).expand(rows, count)

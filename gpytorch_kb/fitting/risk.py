@@ -1,0 +1,71 @@
+"""A conditioned member's estimates of its own squared error, in the simulator's units, and the weights that follow."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from gpytorch_kb import tuning
+from gpytorch_kb.data.observations import Observations
+from gpytorch_kb.kernels.rows import Rows, square
+from gpytorch_kb.members.conditioned import Conditioned
+from gpytorch_kb.processes.mapped import MappedMoments
+
+
+class AtProbes(NamedTuple):
+    conditioned: Conditioned
+    """With its map calibrated."""
+    variance: Tensor
+    """`... x probes`, as the member states it."""
+    squared_error: Tensor
+    """The same, or more where its map bends so much within the interval that the variance would flatter it."""
+
+
+def at_probes(conditioned: Conditioned, probes: Rows, factor: Tensor) -> AtProbes:
+    """`factor` is the `...` factor on its variances."""
+    moments, member = conditioned.process.at(probes), conditioned.member
+    if isinstance(moments, MappedMoments) and member.transform is not None:
+        conditioned = conditioned.with_member(member.with_parts(member.transform.calibrated(moments, factor)))
+        moments = moments.under(conditioned.output)
+    variance = factor[..., None] * moments.variance
+    if not isinstance(moments, MappedMoments) or moments.centre is not moments.latent:
+        return AtProbes(conditioned, variance, variance)
+    reach = tuning.MAP_REACH * (factor[..., None] * moments.latent.variance).sqrt()
+    above, below = (moments.through_the_map(shifts) - moments.mean for shifts in (reach, -reach))
+    secant = (square(above) + square(below)) / (2 * tuning.MAP_REACH**2)
+    return AtProbes(conditioned, variance, variance.maximum(secant / tuning.MAP_TOLERANCE))
+
+
+def left_out_error(conditioned: Conditioned, rows: Observations) -> Tensor:
+    """The mean squared error of the runs' values, each predicted from the other rows."""
+    if not (count := int((rows.kind == 0).sum())):
+        return torch.ones_like(conditioned.member.outputscale)
+    counted = rows.run_values[:count] if rows.run_values.any() else slice(None)
+    errors = conditioned.left_out(rows).mean - rows.values[..., :count]
+    return errors[..., counted].square().nanmean(-1)
+
+
+def score(risk: Tensor, left_out: Tensor, miss: Tensor) -> Tensor:
+    """A member's expected squared error. `miss` is its largest at an exact run, over the output's spread."""
+    estimate = risk ** (1 - tuning.LEFT_OUT_SHARE) * left_out**tuning.LEFT_OUT_SHARE
+    return (estimate * (miss / tuning.MOST_MISS).clamp_min(1).square()).nan_to_num(torch.inf, torch.inf)
+
+
+def weights_of(scores: Tensor, allowed: Tensor | float = 1.0, likeness: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """From `... x M` scores. A weight falls as the square of the score, since the members' errors overlap.
+
+    Args:
+        scores: Infinite for a member that cannot serve.
+        allowed: `M` factors on the weights.
+        likeness: For `k` outputs: the places of some, and the `k x some` likeness of each output to those. Scores
+            are smoothed over outputs that are alike, or curves would have kinks.
+    """
+    ratios = scores / scores.amin(-1, keepdim=True)
+    logs = ratios.log().clamp_max(tuning.MOST_LOG_RATIO)
+    if likeness is not None:
+        some, near = likeness
+        logs = (near @ logs[some] + 1e-9 * logs) / (near.sum(1, keepdim=True) + 1e-9)
+    # A member that is hopeless for an output may be wild there, whatever it does for the neighbours.
+    weights = normalize(allowed * (-2 * logs).exp() / (1 + (ratios / tuning.HOPELESS) ** 4), 1, -1, 1e-300)
+    return normalize((weights - tuning.NEGLIGIBLE_WEIGHT).relu(), 1, -1)

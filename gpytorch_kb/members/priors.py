@@ -1,0 +1,49 @@
+"""Priors on the `... x size` numbers z that a search moves. Each gives minus twice its log-density."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpytorch_kb.kernels.rows import square
+
+
+class StudentT(NamedTuple):
+    """Most entries are near zero, and a few may be far from it."""
+
+    degrees_of_freedom: float
+    scale: float
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return (self.degrees_of_freedom + 1) * torch.log1p(square(z) / (self.degrees_of_freedom * self.scale**2)).sum(
+            -1
+        )
+
+
+class Normal(NamedTuple):
+    scale: float
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return square(z / self.scale).sum(-1)
+
+
+class AboutACommonValue(NamedTuple):
+    """The entries scatter by 1 about a common value, which scatters by `spread` about `centre`."""
+
+    centre: float
+    spread: float
+
+    def __call__(self, z: Tensor) -> Tensor:
+        common = z.mean(-1, keepdim=True)
+        return square((common.squeeze(-1) - self.centre) / self.spread) + square(z - common).sum(-1)
+
+
+class Exponential(NamedTuple):
+    rate: float
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return 2 * self.rate * z.sum(-1)
+
+
+FLAT_IN_THE_ROOT = Exponential(rate=-0.5)
+"""For the logarithm of a variance: every standard deviation is as likely, which favours the largest that fits."""

@@ -1,0 +1,195 @@
+"""What the parts of a member ask about the data, to see whether they apply and where they start."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+from gpytorch_kb import tuning
+from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.inputs import across, column_label
+from gpytorch_kb.kernels.rows import Rows, Segment
+from gpytorch_kb.kernels.squeeze import limits_of
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.members.options import FitOptions, Learnt
+from gpytorch_kb.processes.prior import with_known
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Where the slopes across the free columns lie among the rows."""
+
+    rows: slice
+    columns: list[int]
+
+
+@dataclass(frozen=True)
+class Problem:
+    data: TrainingData
+    options: FitOptions
+
+    @property
+    def learnt(self) -> Learnt:
+        return self.options.learnt
+
+    @lazy
+    def variance(self) -> Tensor:
+        """The output's, as the unit of every other variance."""
+        return self.data.scales.width.new_tensor([self.data.scales.spread**2])
+
+    @lazy
+    def usual_lengthscale(self) -> Tensor:
+        width = self.data.scales.width
+        return 0.5 * math.sqrt(len(width)) * width
+
+    @lazy
+    def fixed_columns(self) -> Tensor:
+        """`d` flags, for the columns that some boundary fixes."""
+        fixed = torch.zeros_like(self.data.scales.width, dtype=torch.bool)
+        fixed[self.data.boundaries.fixed_columns] = True
+        return fixed
+
+    @lazy
+    def _may_have_limits(self) -> Tensor:
+        """0 is a limit in a log input that was asked for, or that has another. Else a shifted logarithm serves."""
+        may, boundaries = torch.zeros_like(self.fixed_columns), self.data.layout.boundaries
+        may[list(self.options.log_inputs or ())] = True
+        may[[column for boundary in boundaries for column, at in boundary.fixed.items() if at == math.inf]] = True
+        may[[column for boundary in boundaries for column in boundary.wrt if boundary.fixed[column] == 0]] = False
+        return may
+
+    @lazy
+    def _least(self) -> Tensor:
+        """The box's lower end, or the least run where that end is a limit at 0."""
+        lower, sites = self.data.scales.box[0].clone(), self.data.runs.sites
+        for column in {c for b in self.data.layout.boundaries for c, at in b.fixed.items() if at == 0 == lower[c]}:
+            positive = sites[sites[:, column] > 0, column]
+            if len(positive) > 1 and self._may_have_limits[column]:
+                lower[column] = positive.min()
+        return lower
+
+    @lazy
+    def logged(self) -> Tensor:
+        """`d` flags for the log inputs: those asked for, or those whose runs are plainly spread over decades."""
+        lower, upper, X = self._least, self.data.scales.box[1], self.data.runs.sites
+        if self.options.log_inputs is None:
+            log_odds = (((upper - lower) / (upper / lower).log()).log() - X.log()).where(X != 0, 0.0).sum(0)
+            return (lower > 0) & (log_odds > tuning.LOG_ODDS_OF_LOG_INPUT) & (self.learnt.shape and not self.is_wide)
+        for column in self.options.log_inputs:
+            if lower[column] <= 0:
+                raise ValueError(
+                    f"log_inputs has {column_label(column, self.data.names)}, which goes down to {lower[column]:g}. "
+                    'Its runs and bounds must be positive. Leave it out: log_inputs="auto" learns a shifted logarithm.'
+                )
+        return lower.new_tensor([column in self.options.log_inputs for column in range(len(lower))], dtype=torch.bool)
+
+    @lazy
+    def limits(self) -> Tensor:
+        """As for `Squeeze`."""
+        return limits_of(self.data.layout.boundaries, self.logged & self._may_have_limits)
+
+    @lazy
+    def box(self) -> Tensor:
+        """The `2 x d` box over which a member's shapes are measured."""
+        lower, upper = self.data.scales.box
+        box = torch.stack([self._least.where(self.logged, lower), upper])
+        return box + self._room(box) if self.learnt.shape and not self.data.scales.bounds_stated else box
+
+    def _room(self, box: Tensor) -> Tensor:
+        """People predict a little beyond their runs, but not across zero or a boundary."""
+        lower, upper = box
+        gap = tuning.PADDING_GAPS * (upper - lower) * ~self.logged / max(len(self.data.runs.sites), 10)
+        below = gap.minimum(0.9 * lower).where(lower > 0, gap)
+        above = gap.minimum(-0.9 * upper).where(upper < 0, gap)
+        for boundary in self.data.layout.boundaries:
+            for column, at in boundary.fixed.items():
+                below[column] *= at > lower[column]
+                above[column] *= at < upper[column]
+        return torch.stack([-below, above])
+
+    @lazy
+    def log_ratios(self) -> Tensor:
+        """The logarithm of each log input's upper end over its lower end, and 0 for the other columns."""
+        return (self.box[1] / self.box[0]).log().where(self.logged, 0.0)
+
+    def to_unit(self, X: Tensor) -> Tensor:
+        lower, upper = self.box
+        return torch.where(self.logged, (X / lower).log() / self.log_ratios, (X - lower) / (upper - lower))
+
+    @lazy
+    def probes(self) -> Rows:
+        """Points that fill the box as the runs do."""
+        lower, upper = self.box
+        unit = SobolEngine(len(lower), scramble=True, seed=0).draw(tuning.PROBES, dtype=torch.float64).to(lower)
+        points = torch.where(self.logged, lower * (upper / lower) ** unit, lower.lerp(upper, unit))
+        return with_known([Segment(points)], self.data.boundaries)
+
+    @lazy
+    def is_wide(self) -> bool:
+        """Whether there are so many slopes that only the GPs that can reduce them are affordable."""
+        return self.data.is_wide
+
+    @lazy
+    def is_transformable(self) -> bool:
+        """Whether every row is a value, or a slope beside its value, and nothing else is stated in raw units."""
+        rows, sloped = self.data.observations, any(boundary.wrt for boundary in self.data.layout.boundaries)
+        return len(rows) > 0 and not (rows.level.isnan().any() or sloped or self.data.trend.degree < 0)
+
+    @property
+    def may_map(self) -> bool:
+        """Whether the fit may choose a map of the output. A stated variance or plane is of the output itself."""
+        if self.options.log_output is False or not (self.is_transformable and self.learnt.outputscale):
+            return False
+        return self.data.stated_trend != "linear" or bool(self.options.log_output)
+
+    def no_logarithm(self) -> ValueError:
+        """Why `log_output=True` cannot be met."""
+        runs = self.data.runs
+        signs = runs.values.sign()
+        odd = ((signs != (1 if signs.nansum() >= 0 else -1)) & ~runs.values.isnan()).nonzero()[:, 0].tolist()
+        reason = (
+            "needs boundaries of the runs' sign, no trend of your own, and no derivative but train_dY beside train_Y"
+        )
+        if odd:
+            reason = (
+                f"needs outputs that all have one sign and are never zero, but the run at {runs.X[odd[0]].tolist()} "
+                f"(row {odd[0]}) gave {runs.values[odd[0]]:g}"
+            )
+        return ValueError(
+            f'log_output=True {reason}. Build the model with log_output="auto", which transforms only where it can. '
+            "With that model, sequential_design resumes from the same checkpoint."
+        )
+
+    @lazy
+    def has_faces(self) -> bool:
+        """Whether each boundary fixes a column of its own, with the box to one side of it."""
+        blocks, boundaries = self.data.layout.blocks, self.data.layout.boundaries
+        if not 0 < len(boundaries) == len(blocks) <= tuning.MOST_FACES or any(len(b.fixed) > 1 for b in boundaries):
+            return False
+        return not any(self.box[0, c] < at < self.box[1, c] for b in boundaries for c, at in b.fixed.items())
+
+    @lazy
+    def has_stated_noise(self) -> bool:
+        return bool((self.data.fitted_observations.variance > 0).any())
+
+    @lazy
+    def gradients(self) -> Gradients | None:
+        """If there are enough to show their main directions."""
+        first = 0
+        for segment in self.data.observations.rows:
+            if len(columns := across(segment.wrt)) > 2 and len(segment.points) > 2:
+                return Gradients(slice(first, first + segment.size), list(columns))
+            first += segment.size
+        return None
+
+    @property
+    def has_many_slopes(self) -> bool:
+        return self.gradients is not None and len(self.gradients.columns) > tuning.MANY_SLOPES
+
+    def slopes_per_width(self, values: Tensor) -> Tensor:
+        """From the `N` values of all the rows, the `n x c` gradients over the box."""
+        assert self.gradients is not None
+        columns = self.gradients.columns
+        return values[self.gradients.rows].view(len(columns), -1).T * (self.box[1] - self.box[0])[columns]

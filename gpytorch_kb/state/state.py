@@ -1,0 +1,323 @@
+"""A model's runs and groups, with the one cache of what follows from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpytorch_kb import tuning
+from gpytorch_kb.boundaries.outputs import ForOutputs
+from gpytorch_kb.boundaries.samples import Knowledge
+from gpytorch_kb.data.observations import RESOLUTION
+from gpytorch_kb.data.reading import FURTHER, Columns, Tables, read_runs
+from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.data.training import TrainingData
+from gpytorch_kb.inputs import Wrt, across
+from gpytorch_kb.kernels.rows import Rows, Segment, broadcast, join
+from gpytorch_kb.kernels.squeeze import LOGARITHMIC
+from gpytorch_kb.lazy import lazy
+from gpytorch_kb.members.ensemble import Ensemble
+from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.processes.posterior import Posterior, condition
+from gpytorch_kb.processes.process import Process
+from gpytorch_kb.processes.stacked import Stacked
+from gpytorch_kb.state.group import Group, Served
+from gpytorch_kb.state.grouping import grouped
+from gpytorch_kb.state.shared import SharedGroup
+from gpytorch_kb.state.spec import Spec
+from gpytorch_kb.state.stored import Fingerprint
+
+BLOCK_ENTRIES = 2_000_000
+"""Predictions at a time, over all the outputs and members."""
+
+Result = TypeVar("Result")
+Known = dict[Hashable, Any]
+
+
+class Fantasy(NamedTuple):
+    """Observations that are imagined, or have a batch shape. They keep their gradients, and are never fitted."""
+
+    X: Tensor
+    Y: Tensor
+    variance: Tensor
+    gradients: Tensor | None
+
+
+class _Noises(NamedTuple):
+    """Variances, shaped like the outputs."""
+
+    run: Tensor
+    slope: Tensor
+    """Times the square of its column's width."""
+    floor: Tensor
+
+
+@dataclass(eq=False)
+class State:
+    """Several outputs are the last batch dimension of the process, and so of the fantasies."""
+
+    runs: Runs
+    spec: Spec
+    groups: Sequence[Group]
+    fantasies: tuple[Fantasy, ...] = ()
+    _cache: tuple[Fingerprint, Known] = field(default_factory=lambda: ([], {}), init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cache": ([], {})}
+
+    @lazy
+    def output_shape(self) -> tuple[int, ...]:
+        """One output that has members of its own has no dimension."""
+        has_dimension = len(self.groups) > 1 or isinstance(self.groups[0], SharedGroup)
+        return self.runs.Y.shape[1:] if has_dimension else ()
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        shapes = (part.shape[:-1] for fantasy in self.fantasies for part in (fantasy.X[..., 0], fantasy.Y))
+        shape = broadcast(self.output_shape, *shapes)
+        return shape[: len(shape) - len(self.output_shape)]
+
+    @lazy
+    def stored(self) -> nn.Module:
+        return nn.ModuleList([group.stored for group in self.groups])
+
+    @property
+    def data(self) -> TrainingData:
+        """That of one output. What it says of the inputs holds for them all."""
+        return self.groups[0].data
+
+    @property
+    def bounds(self) -> Tensor:
+        return torch.stack(torch.cat([group.data.scales.bounds for group in self.groups]).aminmax(dim=0))
+
+    @property
+    def boundaries(self) -> tuple[Knowledge, ...]:
+        return tuple(each.known for each in self.spec.known)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        if not self.output_shape:
+            return self.groups[0].hyperparameters()
+        return {"groups": [group.outline() | group.hyperparameters() for group in self.groups]}
+
+    def _fingerprint(self) -> Fingerprint:
+        return [group.stored.fingerprint() for group in self.groups]
+
+    @outside_inference_mode
+    def derived(self, compute: Callable[..., Result], *args: Hashable) -> Result:
+        """`compute(self, *args)`, kept until a hyperparameter changes."""
+        fingerprint, (cached, results) = self._fingerprint(), self._cache
+        if fingerprint != cached:
+            self._cache = fingerprint, (results := {})
+        if (key := (compute, *args)) not in results:
+            with torch.no_grad():
+                results[key] = compute(self, *args)
+        return results[key]
+
+    def _knowing(self, known: Known) -> State:
+        self._cache = self._fingerprint(), known
+        return self
+
+    def _served_by(self, number: int) -> list[Served]:
+        group = self.groups[number]
+        with self.spec.blaming(group.lead, self.runs):
+            return group.served(self.runs, self.spec)
+
+    def _served(self) -> list[Served]:
+        return [served for number in range(len(self.groups)) for served in self.derived(State._served_by, number)]
+
+    def served(self) -> list[Served]:
+        return self.derived(State._served)
+
+    def ensemble(self) -> Ensemble:
+        """That of a model's one output."""
+        (served,) = self.served()
+        return served.ensemble
+
+    def _process(self) -> Process:
+        outputs, ensembles, _ = zip(*self.served(), strict=True)
+        process = Stacked([own.process for own in ensembles], outputs) if self.output_shape else ensembles[0].process
+        for fantasy in self.fantasies:
+            process = self._imagine(process, fantasy)
+        return process
+
+    def process(self) -> Process:
+        """At the present hyperparameters, even if those are mere defaults."""
+        return self.derived(State._process)
+
+    def _trained_process(self) -> Process:
+        for stored in (group.stored for group in self.groups if group.stored.is_at_defaults):
+            raise ValueError(
+                f"The model's {' and '.join(stored.needed)} have not been estimated. Call .fit() first, or "
+                "give lengthscale and outputscale to the constructor."
+            )
+        return self.process()
+
+    def trained_process(self) -> Process:
+        return self.derived(State._trained_process)
+
+    @property
+    def block(self) -> int:
+        """How many rows to predict at a time."""
+        width = sum(len(served.outputs) * len(served.ensemble.used) for served in self.served())
+        members = max(len(places) for served in self.served() for places in served.ensemble.places)
+        return max(1, min(BLOCK_ENTRIES // width, *(group.block(members) for group in self.groups)))
+
+    def degrees_of_freedom(self) -> float:
+        """The least of any output's."""
+        further = sum(fantasy.X.shape[-2] for fantasy in self.fantasies)
+        return min(served.ensemble.degrees_of_freedom(further) for served in self.served())
+
+    def _logarithmic_limits(self) -> Tensor:
+        """`d` flags."""
+        limits = [member.limits.kinds for group in self.groups for member in group.stored.read() if member.limits]
+        return (torch.stack([0 * self.data.scales.width, *limits]) == LOGARITHMIC).any(0)
+
+    def require_slopes_at(self, X: Tensor, wrts: list[Wrt]) -> None:
+        """A logarithm puts 0 endlessly far away."""
+        columns = [column for wrt in wrts for column in across(wrt) or wrt]
+        if (self.derived(State._logarithmic_limits) & (X <= 0))[:, columns].any():
+            raise ValueError(
+                "A log input has no slope at its limit of 0. Ask within the runs' range, or pass log_inputs=()."
+            )
+
+    def _noises(self) -> _Noises:
+        found = self.runs.X.new_zeros(len(_Noises._fields), self.runs.Y.shape[1])
+        run, slope, floor = found
+        for outputs, ensemble, sizes in self.served():
+            stated = ensemble.data.new_variance
+            run[outputs] = ensemble.noise_variance(lambda member: member.run_noise) if math.isnan(stated) else stated
+            slope[outputs] = ensemble.noise_variance(lambda member: member.gradient_noise)
+            floor[outputs] = (RESOLUTION * sizes) ** 2 + 1e-200
+        return _Noises(*found.view(-1, *self.output_shape))
+
+    def new_noise(self) -> Tensor:
+        """The variance of a further run, for each output."""
+        return self.derived(State._noises).run
+
+    def run_noise(self) -> Tensor:
+        """The `n x k` variances of the runs, or for one output, those of the runs that have a value."""
+        if not self.output_shape:
+            return self.groups[0].run_noise()[~self.runs.values.isnan()]
+        return self.runs.variance if isinstance(self.spec.noise, Tensor) else self.new_noise().expand_as(self.runs.Y)
+
+    def row_noise(self, rows: Rows, variance: Tensor | None = None) -> Tensor:
+        """The `... x N` noise of new rows: `variance`, or a further run's, on values, and any inferred on slopes."""
+        (run, slope, floor), parts = (own[..., None] for own in self.derived(State._noises)), []
+        for points, wrt, *_ in rows:
+            if wrt:
+                noise = (floor + slope) / self.data.scales.width[list(wrt)].prod() ** 2
+            else:
+                noise = floor + (run if variance is None else variance)
+            parts.append(noise.expand(*noise.shape[:-1], points.shape[-2]))
+        return join(parts, -1, 1)
+
+    def _imagine(self, process: Process, fantasy: Fantasy) -> Posterior:
+        rows, values = [Segment(fantasy.X)], [fantasy.Y]
+        for column, slopes in enumerate(() if fantasy.gradients is None else fantasy.gradients.unbind(-1)):
+            if (seen := ~slopes.isnan().reshape(-1, slopes.shape[-1]).any(0)).any():
+                rows.append(Segment(fantasy.X if seen.all() else fantasy.X[..., seen, :], (column,)))
+                values.append(slopes[..., seen])
+        return condition(process, rows, join(values, -1, 1), self.row_noise(rows, fantasy.variance))
+
+    def with_fantasy(self, fantasy: Fantasy) -> State:
+        known: Known = {(compute,): self.derived(compute) for compute in (State._served, State._noises)}
+        known[State._process,] = self._imagine(self.process(), fantasy)
+        return replace(self.copy(), fantasies=(*self.fantasies, fantasy))._knowing(known)
+
+    def copy(self) -> State:
+        """With its own copy of the hyperparameters."""
+        return replace(self, groups=[group.copy() for group in self.groups])
+
+    def to(self, device: torch.device) -> State:
+        fantasies = tuple(
+            Fantasy._make(part if part is None else part.to(device) for part in f) for f in self.fantasies
+        )
+        return State(self.runs.to(device), self.spec, [group.to(device) for group in self.groups], fantasies)
+
+    def with_stored_noise(self) -> State:
+        return replace(self, groups=[group.with_stored_noise() for group in self.groups])
+
+    def read(self, given: Tables, labels: Tables = FURTHER) -> Runs:
+        """Further runs, from a user's tables. Without variances, they have those that the model was told to expect."""
+        spec, count = self.spec, self.output_shape[0] if self.output_shape else None
+        if given.variance is None:
+            given = given._replace(variance=spec.noise[None] if isinstance(spec.noise, Tensor) else spec.noise)
+        return read_runs(given, Columns(self.runs.X.shape[1], spec.names, count, spec.output_names), labels)
+
+    def _grown(self, number: int, runs: Runs, own: Runs) -> tuple[Group, list[Served] | None]:
+        """A group with its `own` further runs, and its ensemble if that could be updated. `runs` are all of them."""
+        old = self.groups[number]
+        group = old.copy().with_data(old.data.plus(own))
+        if isinstance(group, SharedGroup) and not group.lacks_noise:
+            return group, None  # Its variances and weights follow the runs, so it is conditioned afresh.
+        if not group.lacks_noise:
+            rows, (served,) = group.data.observations, self.derived(State._served_by, number)
+            if ensemble := served.ensemble.given(rows[rows.run >= len(self.runs.X)], group.data):
+                return group, group.serving(ensemble)
+        if group.stored.is_fitted and group.can_be_fitted:  # Its members would now be worse than those of a new fit.
+            return group.fitted(runs, self.spec, warm=False), None
+        group = group.with_first_noise() if group.lacks_noise else group
+        return group, group.served(runs, self.spec)
+
+    @torch.no_grad()
+    def plus(self, given: Tables) -> State:
+        """With further runs, at a cost of O(n^2). A group is fitted again only if its members cannot take them."""
+        if given.variance is not None and self.output_shape and not isinstance(self.spec.noise, Tensor):
+            raise ValueError("This model was built without stated variances, so it takes none. Leave noise out.")
+        more = self.read(given)
+        runs, groups, known = self.runs.plus(more), [], Known()
+        for number, old in enumerate(self.groups):
+            with self.spec.blaming(old.lead, runs):
+                own = old.as_own(more) if given.variance is None else more.of([old.lead])
+                group, served = self._grown(number, runs, own)
+            groups.append(group)
+            known |= {} if served is None else {(State._served_by, number): served}
+        return State(runs, self.spec, groups)._knowing(known)
+
+    def with_runs(self, runs: Runs, keep_bounds: bool) -> State:
+        """With these runs in place of its own, and the scales that they give. It shares its hyperparameters."""
+        groups = []
+        for group in self.groups:
+            with self.spec.blaming(group.lead, runs):
+                groups.append(group.with_data(group.data.rescaled(group.as_own(runs), keep_bounds)))
+        return State(runs, self.spec, groups)
+
+    def replanned(self, more: Runs | None, like: State | None) -> State:
+        """With any further runs and the same bounds, ready to be fitted, from the hyperparameters of any `like`."""
+        runs = self.runs if more is None else self.runs.plus(more)
+        if like is None and self.output_shape and self.groups[0].stored.options.learnt:
+            spec = replace(self.spec, options=self.spec.options | {"bounds": self.bounds})
+            return State(runs, spec, grouped(runs, spec))
+        return (like or self).copy().with_runs(runs, keep_bounds=True)
+
+    def fitted(self, warm: bool) -> State:
+        """Estimate the hyperparameters, in place."""
+        if self.fantasies:
+            raise ValueError("A fantasy model, or one with a batch shape, cannot be fitted. Fit the one it came from.")
+        count, groups, fitted = self.data.scales.run_count, self.groups, []
+        were_too_few = count <= tuning.FEW_OUTPUTS and count != len(self.runs.X)  # To show which outputs are alike.
+        if were_too_few and self.output_shape and not warm and groups[0].stored.options.learnt:
+            groups = grouped(self.runs, self.spec)
+        for group in groups:
+            with self.spec.blaming(group.lead, self.runs):
+                fitted.append(group.fitted(self.runs, self.spec, warm))
+        return State(self.runs, self.spec, fitted)
+
+    def subset(self, outputs: Sequence[int]) -> State:
+        """The same members, for some of the outputs."""
+        outputs, places = list(outputs), np.full(self.runs.Y.shape[1], -1)
+        places[outputs] = np.arange(len(outputs))
+        runs, spec, groups = self.runs.of(outputs), self.spec.within(outputs), []
+        for number, group in enumerate(self.groups):
+            if (places[group.outputs] >= 0).any():
+                served = self.derived(State._served_by, number) if isinstance(group, SharedGroup) else []
+                groups.append(group.copy().within(places, runs, spec, served))
+        if len(groups) == 1 and not isinstance(groups[0], SharedGroup):  # It is now like any model of one output.
+            spec = replace(spec, known=[ForOutputs(known, 1, None) for known in groups[0].data.layout.originals])
+        return State(runs, spec, groups)

@@ -1,0 +1,159 @@
+"""The numbers that tune the default fit, each with what it trades. The parts in `members` hold their own priors.
+
+None is derived: each was chosen on the tuning problems of `benchmarks/`. Read them as `tuning.NAME`, so that
+`benchmarks/ablation.py` can change one at a time.
+"""
+
+from typing import NamedTuple
+
+
+class Budget(NamedTuple):
+    evaluations: int
+    """The most that any candidate gets. More buy a little accuracy, in proportion to nothing but time."""
+    first_step: float = 1.0
+    """In strides. A short one suits a start that is nearly right."""
+    review: int = 0
+    """After this many evaluations only the best candidates go on. Sooner is quicker, but may drop a slow starter."""
+
+
+# The search
+
+AVERAGED = Budget(evaluations=35, review=12)
+SINGLE = Budget(evaluations=25, review=6)
+"""For `average=False`."""
+STATIONARY = Budget(evaluations=35, review=6)
+"""For a named kernel."""
+WARM = Budget(evaluations=6, first_step=0.1)
+MORE_ROWS = Budget(evaluations=20, first_step=0.2, review=12)
+"""For members that were chosen on a subset of the rows, on the next larger subset."""
+MANY_MORE_ROWS = Budget(evaluations=8, first_step=0.2)
+"""The same, from `MANY_ROWS` on."""
+MANY_ROWS = 800
+LEAST_GAIN, LEAST_GAIN_PER_ROW = 0.06, 5e-4
+"""A search stops once four evaluations gain less log-likelihood than the larger. Less is slower, for no gain."""
+LONGEST_START, START_RATIO, MOST_STARTS = 2.0, 3.0, 8
+"""Lengthscales are tried from this multiple of the usual one, falling by this ratio to the runs' spacing."""
+SCREENING_ROWS, SCREENING_ROWS_PER_INPUT = 250, 12
+"""Candidates are compared on a subset of the larger size. Fewer rows are quicker, but favour simple members."""
+SUBSET_GROWTH, WORTHWHILE_SUBSET = 3, 1.6
+"""Each subset is this many times the last, and is skipped unless the whole is this many times larger still."""
+SCARCE_ROWS = 12
+"""Up to this many, the boundaries' samples help to shape the members. With more, they only make them too sure."""
+SAMPLES_WORTH = 0.3
+"""All the `BoundarySamples` together steer a fit as much as this share of the runs. More fits the face, not the box."""
+BATCH_ENTRIES = 2_000_000
+"""Members times rows squared. A larger batch saves no time, since the linear algebra then dominates, and takes memory."""
+TILE = 300
+"""Covariance tiles of this side stay in the cache."""
+
+# Which members are tried
+
+ROWS_PER_COEFFICIENT = 4
+"""A plane needs this many rows for each of its coefficients. With fewer, it leaves the kernel too little to go on."""
+MOST_FACES = 4
+"""For a departure or a plane. Each doubles the projections that a point needs."""
+LOG_ODDS_OF_LOG_INPUT = 10.0
+"""A column is logged if a log-uniform design makes its runs this much likelier. Less logs some uniform designs."""
+PADDING_GAPS = 2.0
+"""With no bounds, a warp's box reaches this many gaps between runs past them. Less puts its pole beside a run."""
+MANY_SLOPES = 10
+"""With gradients in more columns, lengthscales start from the slopes, and variances are checked on whole runs."""
+WIDE_ROWS = 1500
+"""With more rows that can be reduced, only the members that allow it are tried, since the others are too slow."""
+
+# Weights
+
+PROBES = 128
+"""Points at which a member's variance is averaged. Fewer miss narrow regions, and more slow every fit."""
+LEFT_OUT_SHARE = 1 / 3
+"""The power of the leave-one-out error in a score. It is noisier than a member's own variance, but cannot flatter."""
+MAP_REACH, MAP_TOLERANCE = 2.0, 4.0
+"""A map is followed this many deviations either way. Beyond this factor on the linearised variance, that counts."""
+MOST_MISS = 1e-3
+"""The share of the spread by which the nugget may take a mean off an exact run before the member's score suffers."""
+MOST_MEMBERS, MOST_MEMBERS_FOR_MANY_ROWS, ROWS_FOR_FEWER_MEMBERS = 4, 2, 1000
+"""More members are a little more accurate, and every prediction pays for each."""
+RIVALS = 2
+"""With `average=False`, the candidates that go on after the review."""
+LEAST_WEIGHT = 0.03
+"""So light a member barely moves the mean, but its disagreement still widens the intervals where that is needed."""
+HOPELESS = 10.0
+"""A member whose score is this many times the best loses weight quickly, since it may be wild."""
+NEGLIGIBLE_WEIGHT = 0.002
+MOST_LOG_RATIO = 5.0
+"""Of a score to the best. So one output for which a member fails does not bar it from the neighbours."""
+
+# Intervals
+
+OPTIMISM, MOST_LOG_OPTIMISM = 4.0, 12.0
+"""A variance is multiplied by exp(OPTIMISM unknowns / rows), up to a limit. Less loses coverage with few runs."""
+FLOOR_ROWS, FLOOR_FADING_ROWS = 4, 2.0
+"""Up to d + 4 rows the stated error is at least the spread over their number. That floor then falls by e per 2 rows."""
+MOST_ROUND_OFF = 1e-3
+"""The share of the output's spread to which that floor may raise the deviation at an exact run."""
+ROTATED_WIDENING = 2.0
+"""On a variance that was checked on whole runs, for a member whose directions came from the run left out too."""
+SCARCE_WIDENING = 36.0
+"""On a variance from the boundaries' samples: off a face the simulator may vary more, and two runs be alike."""
+UNBOUNDED = 1e8
+"""On a variance that the data say nothing about."""
+FEW_LEVELS, LEAST_GRID_RUNS = 4, 8
+"""A column with up to this many levels, among at least this many runs, may hide a wave between them."""
+GRID_WEIGHT, GRID_WIDENING = 0.02, 5.0
+"""Of the member that allows for such a wave. More weight would spoil the mean, so its variance makes up for it."""
+
+# Noise
+
+LEAST_NOISY_ROWS = 6
+"""Noise is looked for only in a kind of row of which there are this many."""
+NOISE_GAIN, OVERWHELMING_NOISE_GAIN = 3.0, 21.0
+"""The log-likelihood that noise must add: odds of 20 to 1. Less takes unresolved detail for noise."""
+NOISE_SHARE = 0.25
+"""Of the leave-one-out variance, what noise must explain, unless its gain is overwhelming."""
+RESOLVED_SHARE = 0.5
+"""Noise is refused if an exact member's squared error is below this share of its variance."""
+CROWD_SHARE, CROWD_WIDTH = 0.25, 0.1
+"""Noise is refused if this share of the values lie within this many of its deviations, which it would scatter."""
+HOPEFUL_NOISE = 1.0
+"""At the review, a twin with noise goes on if its log-likelihood is within this of the exact one's."""
+NOISE_COST, MANY_SLOPES_NOISE_COST = 2.0, 0.9
+"""Noise is kept unless it multiplies the best score by this, or among many slopes the left-out error by this."""
+LEAST_EXPLAINING_RUNS = 3
+"""With fewer runs off the boundaries, noise would explain anything, so a gap from one is taken for a mistake."""
+EXPLAINED_DEVIATIONS, EXPLAINED_LOSS = 3.0, 7.0
+"""A gap from a boundary is noise if a deviation of a third of it costs the runs' log-likelihood less than 7."""
+
+# Later runs
+
+SURPRISE_DEVIATIONS, SURPRISE_SHARE = 5.0, 0.5
+"""A run does not suit a map if it lands this many deviations out, and this share of the latent values' range."""
+
+# Warnings
+
+DETACHED_RUNS_PER_INPUT = 5
+"""With fewer runs, a correct boundary often looks detached by chance."""
+DETACHED_STEEPNESS, DETACHED_WEIGHT = 5.0, 0.5
+"""A boundary is suspect if members with this much weight bend towards it by this log factor."""
+DETACHED_DISTANCE, DETACHED_CHANGE = 0.03, 0.2
+"""It is then reported if, this share of the way into the box, the mean has made this share of its change."""
+
+# Outputs that share their members
+
+FEW_OUTPUTS = 6
+"""Up to this many are each fitted apart, which is more accurate and takes a fit for each."""
+REPRESENTATIVES = 5
+"""The outputs that are fitted for the rest. Each costs a fit."""
+LIKENESS, MOST_UNLIKE = 0.9, 32
+"""An output whose correlation with every other is below this is fitted apart, if there are at most this many such."""
+MOST_SHARED_MEMBERS, SHARED_ENTRIES = 8, 40_000_000
+"""The members that outputs share, and fewer if rows times outputs times members would pass this, to save memory."""
+FEW_SHARED_ROWS = 8
+"""An output that is missing from all but fewer runs than this is given at least some of the members' variance."""
+LEAST_SHARED_GAIN = 0.01
+"""In the outputs' mean log score, for one more member to be kept."""
+TRIAL_OUTPUTS = 128
+"""The outputs on which those members are chosen."""
+SHARED_PROBES, SHARED_PROBES_TOLERANCE = 32, 8.0
+"""Shared members are compared at the first probes, unless all of them show a squared error this many times larger."""
+NEAR_OUTPUTS = 0.15
+"""Scores are smoothed over about this share of the outputs. Less gives kinks in curves, and more blurs a front."""
