@@ -25,7 +25,8 @@ def close(actual, expected, atol=1e-10, rtol=0.0):
 def figures(name):
     """Results that were computed elsewhere, one case to a line."""
     return [
-        json.loads(line) for line in (Path(__file__).parent / "data" / f"{name}_figures.jsonl").read_text().splitlines()
+        json.loads(line)
+        for line in (Path(__file__).parent / "fixtures" / f"{name}_figures.jsonl").read_text().splitlines()
     ]
 
 
@@ -100,6 +101,15 @@ def adam(model, steps=20, mll=None, data=None, extra=lambda: 0):
         losses.append(loss.item())
     model.eval()
     return losses[0], losses[-1]
+
+
+def box_cox(power, anchors):
+    """As `model.hyperparameters["parts"]` has it."""
+    return {"box_cox": {"power": power, "anchors": anchors, "headroom": 1e3}}
+
+
+def slack(share, thickness):
+    return {"slack": {"share": share, "thickness": thickness}}
 
 
 class Recorder:

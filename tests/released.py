@@ -1,4 +1,4 @@
-"""The models and the design behind the files in tests/data, which version 0.1.0 wrote by running this file."""
+"""The models and the design behind the files in tests/fixtures, which version 0.1.0 wrote by running this file."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from oracle import Wave
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.design import sequential_design
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent / "fixtures"
 WAVE, X, NEW = Wave(2), points(12, 2), points(6, 2, 1)
 EDGE = [WAVE.boundary({0: 0.0})]
 

@@ -1,4 +1,4 @@
-"""The models and the design behind tests/data/format_2, which version 0.2.0 wrote by running this file."""
+"""The models and the design behind tests/fixtures/format_2, which version 0.2.0 wrote by running this file."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from oracle import Wave
 from gpytorch_kb import BoundarySamples, KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.design import sequential_design
 
-DATA = Path(__file__).parent / "data" / "format_2"
+DATA = Path(__file__).parent / "fixtures" / "format_2"
 WAVE, X, MANY = Wave(2), points(16, 2), points(40, 2)
 TIMES = torch.linspace(0.2, 2, 24, dtype=torch.float64)
 WIDE = 60

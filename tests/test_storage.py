@@ -36,7 +36,7 @@ def test_options_from_numpy_or_an_enum_load(trend, tmp_path):
 
 
 def test_a_released_file_that_holds_numpy_text_opens():
-    found = KnownBoundaryGP.load(Path(__file__).parent / "data" / "numpy_text_v1.pt").predict([[0.4]])
+    found = KnownBoundaryGP.load(Path(__file__).parent / "fixtures" / "numpy_text_v1.pt").predict([[0.4]])
     close(torch.cat([found.mean, found.stddev]), torch.tensor([0.9319528992, 0.0028847951], dtype=torch.float64), 1e-6)
 
 

@@ -36,6 +36,9 @@ class Known:
         """Whatever else has been found out about the points."""
         self._last: tuple[object, bool, Jet] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "memo": {}, "_last": None}
+
     def under(self, transform: object, compute: Callable[[], Jet]) -> Jet:
         """The values under a transform. Only the last is kept, since each step of a fit has another."""
         last = self._last

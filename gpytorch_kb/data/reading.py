@@ -15,6 +15,7 @@ from gpytorch_kb.inputs import (
     as_tensor,
     as_values,
     as_variances,
+    column_names,
     in_column_order,
     require_same_index,
 )
@@ -53,6 +54,7 @@ def read_runs(given: Tables, columns: Columns, labels: Tables) -> Runs:
     for one, other in itertools.combinations(range(len(given)), 2):
         if not columns.outputs or getattr(given[other], "ndim", 0) == 2:  # A series may hold one number per output.
             require_same_index(given[one], given[other], labels[other])
+    columns = columns._replace(input_names=columns.input_names or column_names(given.X))
     X = as_points(given.X, labels.X, columns.inputs, columns.input_names)
     Y = _values(given, X, columns, labels)
     gradients = None if given.gradients is None else _gradients(given.gradients, X, columns, labels).to(X)

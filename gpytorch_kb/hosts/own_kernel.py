@@ -146,7 +146,8 @@ class _OwnKernel(kernels.Kernel):
         return self.module.log_prior(self.values)
 
     def batch_key(self, data: object) -> Hashable:
-        return id(self)
+        """It shares a batch with nothing, not even itself."""
+        return object()
 
     def describe(self, problem: Problem) -> str:
         return "your kernel"

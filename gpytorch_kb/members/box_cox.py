@@ -27,7 +27,6 @@ TRUSTED_ERROR = 0.05
 """The curve is followed upwards while the relative error that it would give stays below this."""
 LOG_DEPTH = 3.0
 """A boundary is in effect zero if it lies this far below every run in the logarithm, and by half their range too."""
-EDGE_PROBES, EDGE_PUSH = 32, 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,20 +147,11 @@ class Log(BoxCox, saved_as="log"):
         return {}
 
 
-def _on_edges(problem: Problem) -> Tensor:
-    """The boundaries' values with some probes pushed out to the bounds, where a sign is likeliest to change."""
-    bounds, points = problem.data.scales.bounds, problem.probes[0].points[:EDGE_PROBES]
-    try:
-        return problem.data.boundaries.known(bounds.mean(0).lerp(points, EDGE_PUSH).clamp(*bounds), ()).flatten(-2)
-    except ValueError:  # A function need not be finite right on them.
-        return points.new_empty(0)
-
-
 def _known(problem: Problem, rows: Observations) -> tuple[Tensor, Tensor]:
     """The `... x n x J` values at the projections of the runs and the probes, and those on the edges."""
     layout, probes = problem.data.layout, problem.probes[0]
     if layout.boundaries and layout.level is None:
-        return join([segment.known.values(())[..., 1:] for segment in (rows.rows[0], probes)], -2), _on_edges(problem)
+        return join([segment.known.values(())[..., 1:] for segment in (rows.rows[0], probes)], -2), problem.values_on_edges
     return problem.data.samples.levels[None, :1], probes.points.new_empty(0)
 
 

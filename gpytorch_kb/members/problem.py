@@ -16,6 +16,8 @@ from gpytorch_kb.lazy import lazy
 from gpytorch_kb.members.options import FitOptions, Learnt
 from gpytorch_kb.processes.prior import with_known
 
+EDGE_PROBES, EDGE_PUSH = 32, 4.0
+
 
 @dataclass(frozen=True)
 class Gradients:
@@ -125,6 +127,15 @@ class Problem:
         unit = SobolEngine(len(lower), scramble=True, seed=0).draw(tuning.PROBES, dtype=torch.float64).to(lower)
         points = torch.where(self.logged, lower * (upper / lower) ** unit, lower.lerp(upper, unit))
         return with_known([Segment(points)], self.data.boundaries)
+
+    @lazy
+    def values_on_edges(self) -> Tensor:
+        """The boundaries' values with some probes pushed out to the bounds, where a sign is likeliest to change."""
+        bounds, points = self.data.scales.bounds, self.probes[0].points[:EDGE_PROBES]
+        try:
+            return self.data.boundaries.known(bounds.mean(0).lerp(points, EDGE_PUSH).clamp(*bounds), ()).flatten(-2)
+        except ValueError:  # A function need not be finite right on them.
+            return points.new_empty(0)
 
     @lazy
     def is_wide(self) -> bool:

@@ -173,7 +173,7 @@ def condition(process: Process, rows: Rows, values: Tensor | None, noise: Tensor
 
 
 def as_posterior(process: Process) -> Posterior:
-    return process if isinstance(process, Posterior) else Posterior(process)
+    return process if type(process) is Posterior else Posterior(process)  # A subclass has its own trend.
 
 
 @dataclass(frozen=True)

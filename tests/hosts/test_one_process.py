@@ -25,6 +25,7 @@ from helpers import (
     raw_simulator,
     rbf,
     single_task,
+    slack,
     unit_box,
 )
 from oracle import Wave
@@ -63,7 +64,7 @@ def assert_same_posterior(normal, expected):
     [
         ONE_GP,
         {"kernel": "matern52", "trend": "linear"},
-        {"trend": lambda x: x[:, 0].sin(), "warp": WARP, "slack": [0.3, 0.1], **FIXED},
+        {"trend": lambda x: x[:, 0].sin(), "warp": WARP, "parts": slack(0.3, 0.1), **FIXED},
         {"kernel": RQKernel(active_dims=[0]) * MaternKernel(active_dims=[1])},
     ],
 )

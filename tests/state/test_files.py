@@ -43,17 +43,17 @@ def saved(tmp_path_factory):
 
 def test_a_new_process_gives_the_same_predictions(saved):
     script = f"""
-import sys; sys.path[:0] = {[str(TESTS), str(TESTS / "models"), str(TESTS.parent)]}
+import sys; sys.path[:0] = {[str(TESTS), str(TESTS / "state"), str(TESTS.parent)]}
 from test_files import *
 print(summary(KnownBoundaryGP.load({str(saved[0])!r}, BOUNDARIES[::-1], trend)))
 """
     close(json.loads(subprocess.check_output([sys.executable, "-c", script])), saved[1], 1e-8)
-    assert torch.load(saved[0], weights_only=True)["version"] == 2
+    assert torch.load(saved[0], weights_only=True)["version"] == 3
 
 
 def test_a_version_1_file_still_opens():
-    model = KnownBoundaryGP.load(TESTS / "data" / "model_v1.pt", BOUNDARIES, trend)
-    close(summary(model), json.loads((TESTS / "data" / "model_v1.json").read_text()), 1e-6)
+    model = KnownBoundaryGP.load(TESTS / "fixtures" / "model_v1.pt", BOUNDARIES, trend)
+    close(summary(model), json.loads((TESTS / "fixtures" / "model_v1.json").read_text()), 1e-6)
 
 
 @pytest.mark.parametrize("name", released.BOUNDARIES)
@@ -110,7 +110,7 @@ def test_bad_files_get_a_clear_error(saved, fault, tmp_path):
     path, data = tmp_path / "bad", saved[0].read_bytes()
     at = data.index(X.numpy().tobytes())
     raw = {"truncated": data[:-99], "flipped": data[:at] + b"??" + data[at + 2 :], "empty": b"", "text": b"x,y\n1,2"}
-    objects = {"foreign": {"weights": X}, "code": Wave(2), "newer": {**torch.load(saved[0]), "version": 3}}
+    objects = {"foreign": {"weights": X}, "code": Wave(2), "newer": {**torch.load(saved[0]), "version": 4}}
     path.write_bytes(raw[fault]) if fault in raw else torch.save(objects[fault], path)
     with pytest.raises(ValueError, match="Upgrade" if fault == "newer" else "not a gpytorch_kb model file"):
         KnownBoundaryGP.load(path, BOUNDARIES, trend)

@@ -262,7 +262,7 @@ def test_a_few_huge_gradients_are_no_contradiction(seed):
 def test_a_learnt_power_undoes_a_cube():
     X = points(50, 2)
     model = fit(X, (2.2 + torch.sin(6 * X[:, 0]) + torch.cos(5 * X[:, 1] + 3 * X[:, 0])) ** 3, average=False)
-    close(model.hyperparameters["power"], 1 / 3, 0.1)
+    close(model.hyperparameters["parts"]["box_cox"]["power"][0], 1 / 3, 0.1)
 
 
 def test_stated_noise_is_carried_through_the_logarithm():
@@ -287,7 +287,8 @@ def test_the_rate_of_approach_to_a_boundary_is_learnt():
     X = points(25, 2)
     y = 10 * X[:, 0] / (1 + 9 * X[:, 0]) * (0.5 + torch.sin(5 * X[:, 1]))
     model = fit(X, y, [KnownBoundary({0: 0.0}, 0.0)], log_inputs=())
-    close(model.hyperparameters["approach"][0], math.log(10), 0.1)
+    (departure,) = (own for own in model.hyperparameters["parts"].values() if "approach" in own)
+    close(departure["approach"][0], math.log(10), 0.1)
 
 
 def test_predictions_just_beyond_the_outermost_run_are_sound():

@@ -4,7 +4,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 import torch
-from helpers import close, pair, points, rbf, unit_box
+from helpers import close, pair, points, rbf, slack, unit_box
 from oracle import Oracle, Wave, random_boundaries, row, stationary
 
 from gpytorch_kb import (
@@ -79,7 +79,7 @@ def test_a_warped_kernel(planes):
         return mp.diff(covariance, (mp.mpf(first[0]), mp.mpf(second[0])), (first[1], second[1]))
 
     boundaries, X, tests = [wave.boundary(fixed) for fixed in planes], points(3, 2), points(2, 2, 1)
-    warp = {"box": unit_box(2), "bend": bend, "growth": growth, "slack": [0, 0]}
+    warp = {"box": unit_box(2), "bend": bend, "growth": growth}
     model = KnownBoundaryGP(
         X, wave(X), boundaries, train_dY=wave.gradient(X), lengthscale=lengthscale, outputscale=1.0, warp=warp
     )
@@ -150,14 +150,13 @@ def test_slack_boundaries_stay_exact_and_can_be_forgotten_elsewhere(kernel, seed
     wave, X = Wave(3), points(8, 3)
     boundaries = random_boundaries(np.random.default_rng(seed), wave)
     options = {"kernel": kernel, "lengthscale": 0.6, "outputscale": 1.0, "bounds": unit_box(3)}
-    warp = {"box": unit_box(3), "bend": [0] * 3, "growth": [0] * 3}
     tests = points(3, 3, 5)
-    model = KnownBoundaryGP(X, wave(X), boundaries, warp={**warp, "slack": [0.4, 0.1]}, **options)
+    model = KnownBoundaryGP(X, wave(X), boundaries, parts=slack(0.4, 0.1), **options)
     on = torch.cat([boundary.project(tests) for boundary in boundaries])
     close(model.predict(on).mean, wave(on))
     close(model.predict(on).variance, 0.0, 1e-20)
     assert torch.linalg.eigvalsh(model.predict(points(9, 3, 3), full_cov=True).covariance).min() > 0
-    faded = KnownBoundaryGP(X, wave(X), boundaries, warp={**warp, "slack": [1, 1e-4]}, **options).predict(tests)
+    faded = KnownBoundaryGP(X, wave(X), boundaries, parts=slack(1, 1e-4), **options).predict(tests)
     plain = KnownBoundaryGP(X, wave(X), **options).predict(tests)
     close(faded.mean, plain.mean, 1e-8)
     close(faded.variance, plain.variance, 1e-8)

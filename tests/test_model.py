@@ -26,7 +26,6 @@ from oracle import Wave
 from scipy import stats
 
 from gpytorch_kb import Derivatives, KnownBoundary, KnownBoundaryGP
-from gpytorch_kb.fitting.objective import Likelihood
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 X, NEW = points(12, RAW_BOUNDS), points(40, RAW_BOUNDS, 1)
@@ -99,6 +98,12 @@ def test_the_fit_is_deterministic_and_leaves_the_random_state_alone(model):
     assert torch.equal(again.fit().predict(NEW).mean, model.predict(NEW).mean)
 
 
+def test_means_alone_are_those_of_predict(model):
+    many = points(5000, RAW_BOUNDS, 3)
+    close(model.predict_mean(many.tolist()), model.predict(many).mean, 1e-9)
+    assert model.predict_mean(many[:0]).shape == (0,)
+
+
 def test_the_constructor_takes_the_hyperparameters_back(model):
     same(model, KnownBoundaryGP(X, Y, RAW_BOUNDARIES, **model.hyperparameters))
 
@@ -129,34 +134,6 @@ def test_the_training_distribution_is_a_true_normal(trend):
     for normal in (prior, marginal):
         dense = torch.distributions.MultivariateNormal(normal.mean, normal.covariance_matrix)
         close(normal.log_prob(other), dense.log_prob(other), 1e-6, 1e-7)
-
-
-@pytest.mark.parametrize("kernel", ["rbf", "matern52"])
-@pytest.mark.parametrize("trend", ["constant", "linear"])
-def test_the_closed_form_gradient_against_finite_differences(kernel, trend):
-    wave, inputs = Wave(2), points(6, 2)
-    boundaries = [wave.boundary({0: 0.0}), wave.boundary({0: 0.3}), wave.boundary({1: 1.0})]
-    model = KnownBoundaryGP(
-        inputs, wave(inputs), boundaries, train_dY=wave.gradient(inputs), train_Yvar="infer", trend=trend
-    )
-    start, likelihood = (
-        model.hyper.read()[0].updated(kernel),
-        Likelihood(model.state.data.observations, model.state.data),
-    )
-    values = {
-        "lengthscale": [0.35, 0.25],
-        "outputscale": [1.5],
-        "noise": [0.1],
-        "bend": [0.3, -0.2],
-        "growth": [0.1, 0.4],
-    }
-
-    def density(*tensors):
-        hyper = start.updated(**dict(zip(values, tensors, strict=True)))
-        return likelihood.log_density(hyper), likelihood.log_density(hyper, vague=10.0)
-
-    tensors = [torch.tensor(value, dtype=torch.float64, requires_grad=True) for value in values.values()]
-    assert torch.autograd.gradcheck(density, tensors, eps=1e-5, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("trend", "q"), [("constant", 1), ("linear", 3)])
@@ -256,7 +233,7 @@ def test_the_callers_tensors_are_not_shared():
 def test_caches_follow_data_hyperparameters_and_dtype():
     model = KnownBoundaryGP(X, Y, RAW_BOUNDARIES, **FIXED)
     model.predict(NEW)
-    model.hyper.lengthscale_0.data += np.log(1.5)
+    model.state_dict()["hyper.0.0:rbf:lengthscale"].data += np.log(1.5)
     longer = {"lengthscale": [1.8, 18.0], "outputscale": 9.0}
     same(model, KnownBoundaryGP(X, Y, RAW_BOUNDARIES, **longer))
     model.set_train_data(X[:7], Y[:7], strict=False)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from botorch.sampling.pathwise import draw_matheron_paths
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from helpers import close, coverage, error, points, unit_box
+from helpers import box_cox, close, coverage, error, points, unit_box
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.data import observations
@@ -42,8 +42,8 @@ def test_a_thousand_inputs_agree_with_the_closed_form():
     "shape",
     [
         {"kernel": "rbf"},
-        {"kernel": "radial_matern52", "power": 0.4, "anchors": [3, 6, 9]},
-        {"kernel": "multiquadric", "ridge": torch.linspace(-1, 1, 22)},
+        {"kernel": "radial_matern52", "parts": box_cox(0.4, [3, 6, 9])},
+        {"kernel": "ridged_multiquadric", "parts": {"ridged_multiquadric": {"ridge": torch.linspace(-1, 1, 22)}}},
     ],
 )
 def test_the_reduction_is_dense_conditioning(known, shape, monkeypatch):
@@ -51,7 +51,7 @@ def test_the_reduction_is_dense_conditioning(known, shape, monkeypatch):
     runs["train_dY"][4] = math.nan
     for reduced in (True, False):
         model = KnownBoundaryGP(**runs, boundaries=known, lengthscale=2 + new[0], bounds=unit_box(22), **shape).fit()
-        assert (model.state.members()[0].latent.layers[0].reduction is not None) == reduced
+        assert (model.state.ensemble().batches[0].latent.layers[0].reduction is not None) == reduced
         values, slopes, report = model.predict(new, full_cov=True), model.predict_gradient(new), leave_one_out(model)
         grown = model.get_fantasy_model(new[None, :1], bumpy(new[None, :1])).posterior(new[1:])
         results.append([values.mean, values.covariance, slopes.mean, slopes.variance, report.mean, report.variance])
