@@ -14,7 +14,7 @@ from botorch.optim import optimize_acqf
 from botorch.sampling.pathwise import draw_matheron_paths
 from scipy.stats import gmean
 from timing import duration, header, megabytes, row, seconds, seconds_and_megabytes
-from workloads import Workload, points, posterior_step, simulator, stock_predict, training_step
+from workloads import Workload, other_simulator, points, posterior_step, simulator, stock_means, stock_predict, training_step
 
 from gpytorch_kb import BoundarySamples, KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.acquisition import qIntegratedVarianceReduction
@@ -27,7 +27,7 @@ def versus(ours, peer):
 
 
 def _loop_jobs(work, fit):
-    """The times of a fit, a LogEI step, three searches for its maximum, and 10,000 predictions."""
+    """The times of a fit, a LogEI step, three searches for its maximum, and 10,000 predictions and means."""
     model, many = fit(), points(10_000, work.dim, 1)
     improvement = LogExpectedImprovement(model, work.Y.max())
 
@@ -40,30 +40,36 @@ def _loop_jobs(work, fit):
             torch.manual_seed(seed)
             optimize_acqf(improvement, work.bounds, 1, 10, 512)
 
-    predict = (
-        partial(stock_predict, model, many, 512) if isinstance(model, SingleTaskGP) else partial(model.predict, many)
-    )
-    return np.array([seconds(job, 0.6) for job in (fit, step, searches, predict)])
+    if isinstance(model, SingleTaskGP):
+        predictions = partial(stock_predict, model, many, 512), partial(stock_means, model, many, 512)
+    else:
+        predictions = partial(model.predict, many), partial(model.predict_mean, many)
+    return np.array([seconds(job, 0.6) for job in (fit, step, searches, *predictions)])
 
 
-def loop():
-    jobs, found = ("fit", "LogEI step", "optimize_acqf", "predict"), {}
-    header("The loop, with one boundary: how many times faster than SingleTaskGP", "Model", "Runs, inputs", *jobs)
-    for runs, dim in ((25, 3), (70, 6), (200, 10), (450, 7)):
-        work = Workload(runs, dim, "one")
+def _loop(title, sizes, **workload):
+    jobs, found = ("fit", "LogEI step", "optimize_acqf", "predict", "predict_mean"), {}
+    kinds = {"Defaults": {}, "`average=False`": {"average": False}, '`kernel="rbf"`': {"kernel": "rbf"}}
+    header(f"{title}: how many times faster than SingleTaskGP", "Model", "Runs, inputs", *jobs)
+    for runs, dim in sizes:
+        work = Workload(runs, dim, "one", **workload)
         stock = _loop_jobs(work, work.fit_stock)
-        for label, options in {
-            "Defaults": {},
-            "`average=False`": {"average": False},
-            '`kernel="rbf"`': {"kernel": "rbf"},
-        }.items():
+        for label, options in kinds.items():
             model = partial(KnownBoundaryGP, work.X, work.Y, work.boundaries, bounds=work.bounds, **options)
             found.setdefault(label, {})[f"{runs}, {dim}"] = stock / _loop_jobs(work, lambda model=model: model().fit())
     for label, each in found.items():
         for size, ratios in each.items():
             row(label, size, *(f"{ratio:.2f}" for ratio in ratios))
     for label, each in found.items():
-        print(f"\n{label}: {summary([*each.values()])}")
+        print(f"\n{label}, without predict_mean: {summary([ratios[:-1] for ratios in each.values()])}")
+
+
+def loop():
+    _loop("The loop, with one boundary", ((25, 3), (70, 6), (200, 10), (450, 7)))
+
+
+def held_out_loop():
+    _loop("The loop, on another simulator", ((32, 4), (100, 5), (200, 8), (350, 12)), simulator=other_simulator)
 
 
 def summary(ratios):
@@ -209,6 +215,9 @@ def design():
     functions = qIntegratedVarianceReduction(Workload(60).ours, region), qNegIntegratedPosteriorVariance(stock, region)
     times = [seconds(lambda f=f: torch.autograd.grad(f(at).sum(), at)) for f in functions]
     row("32 x 1, on a KnownBoundaryGP against a stock SingleTaskGP", versus(*times))
+    averaged = qIntegratedVarianceReduction(Workload(60).fit("auto"), region)
+    own = seconds(lambda: torch.autograd.grad(averaged(at).sum(), at))
+    row("The same, at the defaults", versus(own, times[1]))
     work, designs = Workload(20, 8), {}
     model, function = work.bare(), qNegIntegratedPosteriorVariance(work.bare(), points(1024, 8, 1))
     ours = seconds(lambda: designs.update(ours=v_optimal(model, 10)))
@@ -276,6 +285,6 @@ def growth():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    sections = {f.__name__: f for f in (loop, linear_algebra, sweep, derivatives, design, features, growth)}
+    sections = {f.__name__: f for f in (loop, held_out_loop, linear_algebra, sweep, derivatives, design, features, growth)}
     for name in sys.argv[1:] or sections:
         sections[name]()

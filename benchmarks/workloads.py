@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import gpytorch
 import numpy as np
 import torch
 from botorch.fit import fit_gpytorch_mll
@@ -27,6 +28,12 @@ PLANES = {
 def simulator(X, library=torch):
     slopes = library.asarray(3 / np.arange(1, X.shape[-1] + 1))
     return library.sin(X @ slopes) + library.exp(-((X - 0.3) ** 2) @ slopes) * library.cos(4 * X[..., 0] * X[..., -1])
+
+
+def other_simulator(X, library=torch):
+    """Positive, with a ridge and an interaction. Nothing was tuned on it."""
+    mixed = X @ library.asarray(np.cos(np.arange(X.shape[-1])))
+    return (1 + 2 * X[..., 0] * X[..., 1]) * library.exp(0.7 * library.sin(2 * mixed)) / (1.5 + X[..., -1] ** 2)
 
 
 def points(count, dim, seed=0):
@@ -55,8 +62,15 @@ def stock_predict(model, X, block):
         _ = posterior.mean, posterior.variance
 
 
+@torch.no_grad()
+def stock_means(model, X, block):
+    """GPyTorch's own way to leave the variances out."""
+    with gpytorch.settings.skip_posterior_variances():
+        return [model.posterior(part).mean for part in X.split(block)]
+
+
 class Workload:
-    def __init__(self, runs, dim=6, planes="two", kernel="rbf", gradients=False, numpy=False):
+    def __init__(self, runs, dim=6, planes="two", kernel="rbf", gradients=False, numpy=False, simulator=simulator):
         self.X, self.dim, self.kernel = points(runs, dim), dim, kernel
         self.Y, self.bounds = simulator(self.X), torch.tensor([[0.0] * dim, [1.0] * dim], dtype=torch.float64)
         self.dY = torch.func.vmap(torch.func.grad(simulator))(self.X) if gradients else None
