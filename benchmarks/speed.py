@@ -14,7 +14,16 @@ from botorch.optim import optimize_acqf
 from botorch.sampling.pathwise import draw_matheron_paths
 from scipy.stats import gmean
 from timing import duration, header, megabytes, row, seconds, seconds_and_megabytes
-from workloads import Workload, other_simulator, points, posterior_step, simulator, stock_means, stock_predict, training_step
+from workloads import (
+    Workload,
+    other_simulator,
+    points,
+    posterior_step,
+    simulator,
+    stock_means,
+    stock_predict,
+    training_step,
+)
 
 from gpytorch_kb import BoundarySamples, KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.acquisition import qIntegratedVarianceReduction
@@ -285,6 +294,8 @@ def growth():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    sections = {f.__name__: f for f in (loop, held_out_loop, linear_algebra, sweep, derivatives, design, features, growth)}
+    sections = {
+        f.__name__: f for f in (loop, held_out_loop, linear_algebra, sweep, derivatives, design, features, growth)
+    }
     for name in sys.argv[1:] or sections:
         sections[name]()

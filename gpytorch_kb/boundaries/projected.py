@@ -103,7 +103,8 @@ class BoundarySet:
             if values
             else X.new_zeros(1, *[len(columns), 1, 1] * bool(columns), *X.shape[:-1])
         )
-        return torch.cat([own, *values])[order].movedim(0, -1)
+        joined = torch.cat([own, *values])
+        return (joined if (np.diff(order) > 0).all() else joined[order]).movedim(0, -1)
 
     def jet(self, X: Tensor, present: Known | None = None, **options: Any) -> Known:
         """`present`, if it is of these boundaries."""

@@ -53,10 +53,10 @@ class _Recalled:
     """A trend's function, which every step of a fit asks at the same points."""
 
     def __init__(self, function: Function) -> None:
-        self.function, self.found = function, dict[tuple[bytes, Wrt], Tensor]()
+        self.function, self.found = function, dict[tuple[bytes, torch.Size, Wrt], Tensor]()
 
     def __call__(self, x: Tensor, wrt: Wrt) -> Tensor:
-        if (key := (x.cpu().numpy().tobytes(), wrt)) not in self.found:
+        if (key := (x.cpu().numpy().tobytes(), x.shape, wrt)) not in self.found:
             self.found[key] = self.function(x, wrt)
         return self.found[key]
 

@@ -44,6 +44,16 @@ def as_multitask(normal: MultivariateNormal, outputs: list[int] | None) -> Multi
     return MultitaskMultivariateNormal(mean.mT, BlockDiagLinearOperator(covariance), interleaved=False)
 
 
+def normals_apart(process: Process, X: Tensor) -> MultivariateNormal:
+    """As `joint_normal`, for t-batches of one point and a process with no fantasies. One set of points is quicker."""
+    moments = process.at([Segment(X.reshape(-1, X.shape[-1]))])
+    mean, variance = moments.mean, moments.variance
+    if mean.ndim > 1:  # The outputs go last.
+        mean, variance = mean.mT, variance.expand_as(mean).mT
+    shape = (*X.shape[:-2], *mean.shape[1:], 1)
+    return MultivariateNormal(mean.reshape(shape), DenseLinearOperator(variance.reshape(*shape, 1)))
+
+
 def joint_normal(process: Process, X: Tensor, slopes: Sequence[int] = ()) -> MultivariateNormal:
     """The distribution of the values at `... x q x d` points, and then of the slopes there in some columns."""
     # GPyTorch rounds variances up to 1e-10, also in the distributions that BoTorch derives from this one.

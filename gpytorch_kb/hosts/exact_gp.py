@@ -17,7 +17,7 @@ from linear_operator.operators import DenseLinearOperator
 from torch import Tensor, nn
 
 from gpytorch_kb.data.reading import CONSTRUCTOR, Tables
-from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, as_multitask, joint_normal
+from gpytorch_kb.hosts.distributions import LossTerm, RunLikelihood, RunNoise, as_multitask, joint_normal, normals_apart
 from gpytorch_kb.hosts.marginal import MarginalLikelihood
 from gpytorch_kb.hosts.views import modules_of, without_values
 from gpytorch_kb.inputs import ArrayLike, as_columns, as_points, column_index, require_unambiguous
@@ -200,7 +200,11 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             normal = MultivariateNormal(torch.stack([normal.mean for normal in each]), covariance)
         else:
             X, several = self._points(X), self.state.output_shape
-            normal = joint_normal(self.state.trained_process(), X[..., None, :, :] if several else X)
+            process = self.state.trained_process()
+            if X.ndim > 2 and X.shape[-2] == 1 and not self.state.fantasies:
+                normal = normals_apart(process, X)
+            else:
+                normal = joint_normal(process, X[..., None, :, :] if several else X)
             if observation_noise is not False:
                 normal = self.likelihood.marginal(normal, noise=self._noise_at(X, observation_noise))
             normal = as_multitask(normal, output_indices) if several else normal

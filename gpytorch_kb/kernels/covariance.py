@@ -229,11 +229,15 @@ def _tile(pair: SlopedPair, first: Segment, second: Segment, scale: Tensor | Non
     if first.warped is None:
         tile = pair(first.wrt, second.wrt)
         return tile if scale is None else tile * (scale[..., None] if diag else scale[..., None, None])
-    rights = second.warped.terms(second.wrt)
-    if scale is not None:
-        rights = [(wrt, right * scale[..., None]) for wrt, right in rights]
-    terms = []
+    terms, rights = [], _right_terms(second, scale, diag)
     for wrt1, left in first.warped.terms(first.wrt):
-        row = [pair(wrt1, wrt2) * (right if diag else right[..., None, :]) for wrt2, right in rights]
-        terms.append(reduce(add, row) * (left if diag else left[..., None]))
+        row = reduce(add, [pair(wrt1, wrt2) * right for wrt2, right in rights])
+        left = left if diag else left.unsqueeze(-1)
+        terms.append(row * left if row.requires_grad else row.mul_(left))
     return reduce(add, terms)
+
+
+def _right_terms(segment: Segment, scale: Tensor | None, diag: bool) -> list[tuple[Wrt, Tensor]]:
+    terms = segment.warped.terms(segment.wrt)
+    terms = terms if scale is None else [(wrt, right * scale[..., None]) for wrt, right in terms]
+    return terms if diag else [(wrt, right.unsqueeze(-2)) for wrt, right in terms]

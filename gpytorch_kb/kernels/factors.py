@@ -8,13 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add, mul
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.distances import Expanded, are_few, exponent
 from gpytorch_kb.kernels.rows import Pair, Side, as_pair, inner, once_per_side, restrict, take, total
 from gpytorch_kb.kernels.slopes import Curvature
+from gpytorch_kb.lazy import lazy
 
 
 class Pin(NamedTuple):
@@ -51,14 +53,25 @@ class Factor(ABC):
         raise NotImplementedError
 
     @once_per_side
-    def _centred(self, x: Side, columns: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    def _from_first(self, x: Side, columns: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         origin = x.points.detach()[..., :1, :] if x.points.shape[-2] else x.points.new_zeros(())
         return origin, self.coordinates(x.points - origin, columns)
 
     def sides(self, x1: Side, x2: Side, columns: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """The coordinates of both, from one of the second's points, so that a distant origin costs no digits."""
-        origin, second = self._centred(x2, columns)
+        origin, second = self._from_first(x2, columns)
         return second if x1 is x2 else self.coordinates(x1.points - origin, columns), second
+
+    @once_per_side
+    def _expanded(self, x: Side, columns: tuple[int, ...]) -> Expanded:
+        return Expanded(self._from_first(x, columns)[1])
+
+    def exponent(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool) -> Tensor:
+        """Minus half the squared distances, in those coordinates."""
+        first, second = self.sides(x1, x2, columns)
+        if diag or are_few(first, second):
+            return exponent(first, second, diag)
+        return self._expanded(x2, columns).exponent(first)
 
     def require_smooth(self, wrt: Wrt) -> None:
         for column in restrict(wrt, self.columns):
@@ -97,9 +110,13 @@ class Stationary(Factor):
         offsets = u1[..., :, None, :] - u2[..., None, :, :]
         return total(self.log_correlation(offsets.flatten(-3, -2))).unflatten(-1, offsets.shape[-3:-1])
 
-    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
-        """The product of k(u1 - u2), for points in lengthscales."""
-        return self.between(u1, u2, diag).exp_()
+    def correlation(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool) -> Tensor:
+        """The product of k over the columns."""
+        return self.on(columns).between(*self.sides(x1, x2, columns), diag).exp_()
+
+    def given_site(self, x1: Side, x2: Side, pin: Pin, diag: bool) -> Tensor | None:
+        """k(a1 - a2) - k(a1) k(a2) in the pinned columns, if there is a quicker way to it than `leak`."""
+        return None
 
     def leak(self, x1: Side, x2: Side, pin: Pin, diag: bool, between: Tensor | None) -> Tensor:
         """k(a1) k(a2) / k(a1 - a2) - 1, for the offsets from a site. The caller may have log k(a1 - a2) already."""
@@ -146,23 +163,36 @@ class _StationaryPair:
         self, factor: Stationary, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin]
     ) -> None:
         self.factor, self.x1, self.x2, self.columns, self.diag = factor, x1.points, x2.points, columns, diag
-        between = None
-        self.unpinned: Any = None
-        """None stands for ones."""
-        if diag and x1 is x2:
-            self.unpinned = None if pins else x1.points.new_ones(x1.points.shape[:-1])
-        elif pins and pins[0].columns == columns:
-            between = factor.on(columns).between(factor.offsets(x1, pins[0]), factor.offsets(x2, pins[0]), diag)
-            self.unpinned = between.exp()
-        else:
-            self.unpinned = factor.on(columns).correlation(*factor.sides(x1, x2, columns), diag)
-        self.pins, self.pinned_columns = [], tuple[int, ...]()
-        for pin in pins:
-            self.pins.append((pin, x1, x2, factor.leak(x1, x2, pin, diag, between)))
-            self.pinned_columns += pin.columns
+        self.sides, self.pins = (x1, x2), pins
+        self.pinned_columns = tuple(column for pin in pins for column in pin.columns)
         self._column_ratios: dict[tuple[int, int, int], Tensor] = {}
         self._ratios_across: dict[tuple, Tensor] = {}
         self._products: dict[tuple[Wrt, Wrt], Tensor] = {}
+
+    @lazy
+    def _unpinned_and_leaks(self) -> tuple[Tensor | None, list[Tensor]]:
+        """None stands for ones."""
+        factor, (x1, x2), pins, between = self.factor, self.sides, self.pins, None
+        if self.diag and x1 is x2:
+            unpinned = None if pins else x1.points.new_ones(x1.points.shape[:-1])
+        elif pins and pins[0].columns == self.columns:
+            between = factor.on(self.columns).between(
+                factor.offsets(x1, pins[0]), factor.offsets(x2, pins[0]), self.diag
+            )
+            unpinned = between.exp()
+        else:
+            unpinned = factor.correlation(x1, x2, self.columns, self.diag)
+        return unpinned, [factor.leak(x1, x2, pin, self.diag, between) for pin in pins]
+
+    def _in_closed_form(self) -> Tensor | None:
+        """The values' covariance, if the factor has one for each pin."""
+        each = [self.factor.given_site(*self.sides, pin, self.diag) for pin in self.pins]
+        if not each or any(own is None for own in each):
+            return None
+        rest = tuple(column for column in self.columns if column not in self.pinned_columns)
+        if rest and not (self.diag and self.sides[0] is self.sides[1]):
+            each.append(self.factor.correlation(*self.sides, rest, self.diag))
+        return reduce(mul, each)
 
     def _ratio(self, column: int, wrt1: Wrt, wrt2: Wrt) -> Tensor:
         _, order1, order2 = key = column, wrt1.count(column), wrt2.count(column)
@@ -176,13 +206,16 @@ class _StationaryPair:
         return self._column_ratios[key]
 
     def _pinned(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
-        product = self.unpinned
-        for pin, x1, x2, leak in self.pins:
+        if not (wrt1 or wrt2) and (closed := self._in_closed_form()) is not None:
+            return closed
+        (x1, x2), (product, leaks) = self.sides, self._unpinned_and_leaks
+        for pin, leak in zip(self.pins, leaks, strict=True):
             own1, own2, term = restrict(wrt1, pin.columns), restrict(wrt2, pin.columns), leak
             if own1 or own2:
                 ends = mul(*as_pair(self.factor.slopes(x1, pin, own1), self.factor.slopes(x2, pin, own2), self.diag))
                 term = ends + ends * leak - reduce(mul, [self._ratio(column, own1, own2) for column in {*own1, *own2}])
             product = term if product is None else product * term
+        assert product is not None
         if len(self.pins) % 2 == 0:
             return product
         return -product if self.diag else product.neg_()

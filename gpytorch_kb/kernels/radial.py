@@ -16,7 +16,6 @@ from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.factors import Factor, Pin
 from gpytorch_kb.kernels.rows import Pair, Side, as_pair, restrict, square, take
 from gpytorch_kb.kernels.slopes import Curvature
-from gpytorch_kb.kernels.stationary import exponent
 from gpytorch_kb.lazy import lazy
 
 
@@ -67,7 +66,9 @@ class _RadialPair:
     def __init__(self, factor: Radial, x1: Side, x2: Side, diag: bool) -> None:
         self.factor, self.diag, self.still = factor, diag, diag and x1 is x2
         self.x1, self.x2 = x1, x2
-        self.e = x1.points.new_zeros(x1.points.shape[:-1]) if self.still else exponent(*self._sides, diag)
+        self.e = (
+            x1.points.new_zeros(x1.points.shape[:-1]) if self.still else factor.exponent(x1, x2, factor.columns, diag)
+        )
         self._found: dict[Any, Tensor] = {}
 
     @lazy

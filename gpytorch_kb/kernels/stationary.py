@@ -1,9 +1,8 @@
 """Products of one-column correlations, with their derivatives in closed form."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -11,29 +10,13 @@ from numpy.polynomial import Polynomial
 from scipy.special import stdtrit
 from torch import Tensor
 
+from gpytorch_kb.kernels.by_column import anova_product, in_strips, is_small, matern_product
+from gpytorch_kb.kernels.distances import exponent
 from gpytorch_kb.kernels.factors import Pin, Stationary
-from gpytorch_kb.kernels.rows import Side, inner, matmul, square, take, total
+from gpytorch_kb.kernels.rows import Side, inner, matmul, once_per_side, square, take
 
-SMALL = 10_000
-"""With fewer entries, the number of operations matters more than their size."""
-
-
-def exponent(u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
-    """Minus half the squared distances."""
-    if diag or u1.shape[-1] == 1:
-        return -0.5 * (total(square(u1 - u2)) if diag else square(u1 - u2.mT))
-    if u1.numel() * u2.shape[-2] < SMALL and u2.numel() * u1.shape[-2] < SMALL:
-        return square(u1.unsqueeze(-2) - u2.unsqueeze(-3)).sum(-1).mul(-0.5)
-    # One matrix product gives them all. Centring keeps its terms small.
-    centre = u2.detach().mean(-2, keepdim=True)
-    first = _with_half_squares(u1 - centre)
-    centred, half, ones = first if u2 is u1 else _with_half_squares(u2 - centre)
-    return matmul(torch.cat(first, -2).mT, torch.cat([centred, ones, half], -2))
-
-
-def _with_half_squares(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    half = -0.5 * square(u.mT).sum(-2, keepdim=True)
-    return u.mT, half, torch.ones_like(half)
+LARGE = 100_000
+"""With more entries, a way round the slow transcendental functions pays for its further operations."""
 
 
 def _lower_tail(normal: Tensor) -> Tensor:
@@ -47,6 +30,9 @@ class Gaussian(Stationary):
 
     between = staticmethod(exponent)
 
+    def correlation(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool) -> Tensor:
+        return self.exponent(x1, x2, columns, diag).exp_()
+
     def log_correlation(self, offset: Tensor) -> Tensor:
         return -0.5 * square(offset)
 
@@ -54,7 +40,7 @@ class Gaussian(Stationary):
         if diag and x1 is x2:
             return super().leak(x1, x2, pin, diag, between)
         a1, a2 = self.offsets(x1, pin), self.offsets(x2, pin)
-        large = not diag and a1.shape[-1] == 1 and a1.numel() * a2.shape[-2] > 100_000
+        large = not diag and a1.shape[-1] == 1 and a1.numel() * a2.shape[-2] > LARGE
         if large and (largest := (a1.abs().max() * a2.abs().max()).item()) < 4:
             # Taylor's series, as one matrix product, is three times as quick as expm1.
             count = next(n for n in range(1, 40) if largest**n < 1e-17 * math.factorial(n + 1))
@@ -90,8 +76,11 @@ class Anova(Stationary):
     def on(self, columns: Sequence[int]) -> Stationary:
         return Anova(columns, self.lengthscale, take(self.share, columns))
 
-    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
-        return super().correlation(u1, u2, diag) if diag else _AnovaProduct.apply(u1, u2, self.share)
+    def correlation(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool) -> Tensor:
+        u1, u2 = self.sides(x1, x2, columns)
+        if diag:
+            return self.on(columns).between(u1, u2, diag).exp_()
+        return in_strips(partial(anova_product, share=take(self.share, columns)), u1, None if x1 is x2 else u2)
 
     def log_correlation(self, offset: Tensor) -> Tensor:
         return (self.share * (-0.5 * square(offset)).expm1()).log1p()
@@ -105,34 +94,6 @@ class Anova(Stationary):
         return normal.sign() * torch.special.ndtri(chance) / take(self.lengthscale, self.columns)
 
 
-class _AnovaProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, u1: Tensor, u2: Tensor, share: Tensor) -> Tensor:
-        product: Any = None
-        for left, right, own in _column_chunks(u1[..., :, None, :], u2[..., None, :, :], share[..., None, :]):
-            varying = (left - right).square_().mul_(-0.5).exp_()
-            varying = torch.addcmul(1 - own, own, varying)
-            varying = varying[0] if len(varying) == 1 else varying.prod(0)
-            product = varying if product is None else product.mul_(varying)
-        ctx.save_for_backward(u1, u2, share, product)
-        return product
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        u1, u2, share, product = ctx.saved_tensors
-        weighted, slopes = upstream * product, []
-        for left, right, own in _column_chunks(u1[..., :, None, :], u2[..., None, :, :], share[..., None, :]):
-            offset = left - right
-            varying = (-0.5 * offset.square()).exp()
-            others = weighted / torch.addcmul(1 - own, own, varying)
-            changing = others * varying
-            to_own, changing = changing.sum_to_size(own.shape) - others.sum_to_size(own.shape), changing * offset
-            to_left, to_right = -own * changing.sum(-1, keepdim=True), own * changing.sum(-2, keepdim=True)
-            slopes.append((to_left.sum_to_size(left.shape), to_right.sum_to_size(right.shape), to_own))
-        gathered = (torch.cat(parts).movedim(0, -1) for parts in zip(*slopes, strict=True))
-        return tuple(slope.reshape(like.shape) for slope, like in zip(gathered, (u1, u2, share), strict=True))
-
-
 class Multiquadric(Stationary):
     """1 / sqrt(1 + offset^2) in each column."""
 
@@ -144,6 +105,30 @@ class Multiquadric(Stationary):
 
     def log_correlation(self, offset: Tensor) -> Tensor:
         return -0.5 * square(offset).log1p()
+
+    @once_per_side
+    def _near_site(self, x: Side, pin: Pin) -> tuple[Tensor, Tensor]:
+        """For a site in one column: the `... x n x 1` correlations k(a), and `... x n x 2` terms (a, a^2) k(a)^2."""
+        offsets = self.offsets(x, pin)
+        squares = square(offsets)
+        inverse = squares + 1.0
+        return inverse.rsqrt(), torch.cat([offsets, squares], -1) / inverse
+
+    @once_per_side
+    def _as_second_at_site(self, x: Side, pin: Pin) -> tuple[Tensor, Tensor, Tensor]:
+        correlations, terms = self._near_site(x, pin)
+        return self.offsets(x, pin).mT, correlations.mT, (terms * terms.new_tensor([2.0, 1.0])).mT
+
+    def given_site(self, x1: Side, x2: Side, pin: Pin, diag: bool) -> Tensor | None:
+        """With k = k(a - b) and w = k(a) k(b), k - w is (2 a b + a^2 b^2) k^2 w^2 / (k + w), in which nothing cancels."""
+        if diag or len(pin.columns) > 1 or self.offsets(x1, pin).numel() * x2.points.shape[-2] < LARGE:
+            return None
+        correlations, terms = self._near_site(x1, pin)
+        other_offsets, other_correlations, other_terms = self._as_second_at_site(x2, pin)
+        between = self.offsets(x1, pin) - other_offsets
+        between = torch.addcmul(between.new_ones(()), between, between).rsqrt_()
+        share = between / torch.addcmul(between, correlations, other_correlations)
+        return matmul(terms, other_terms).mul_(between).mul_(share)
 
     def ratio(self, order: int, offset: Tensor) -> Tensor:
         below: Tensor | float = 1.0
@@ -165,9 +150,11 @@ class Matern(Stationary):
         self.nu, self.rate = nu, math.sqrt(2 * nu)
         self.name, self.max_order = f"Matern {2 * nu:g}/2", int(nu)
 
-    def correlation(self, u1: Tensor, u2: Tensor, diag: bool) -> Tensor:
-        left, right = (u1, u2) if diag else (u1[..., :, None, :], u2[..., None, :, :])
-        return _MaternProduct.apply(left, right, self)
+    def correlation(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool) -> Tensor:
+        u1, u2 = self.sides(x1, x2, columns)
+        if diag or is_small(u1, u2):
+            return self.between(u1, u2, diag).exp_()
+        return in_strips(partial(matern_product, nu=self.nu), self.rate * u1, None if x1 is x2 else self.rate * u2)
 
     def _polynomial(self, order: int, lowest: int = 0) -> list[float]:
         """That of `_matern_polynomial` in |offset|, from its `lowest` power up, for a derivative in the offset."""
@@ -206,49 +193,10 @@ def _magnitude(offset: Tensor) -> Tensor:
 
 
 def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
-    """With one pass over `x` for each power."""
     if len(coefficients) == 1:
         return torch.full_like(x, coefficients[0])
-    *lower, last, _ = x.new_tensor(coefficients).unbind()
-    value = torch.add(last, x, alpha=coefficients[-1])
+    *lower, last, highest = coefficients
+    value = torch.rsub(x, last, alpha=-highest)
     for coefficient in reversed(lower):
-        value = torch.addcmul(coefficient, value, x)
+        value = (value * x).add_(coefficient) if coefficient else value * x
     return value
-
-
-def _column_chunks(*sides: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Columns first, and as many at a time as fit in the cache."""
-    whole = torch.broadcast_tensors(*sides)[0]
-    size = max(1, 40_000 * whole.shape[-1] // max(1, whole.numel()))
-    columns = (side[(None,) * (whole.ndim - side.ndim)].movedim(-1, 0).contiguous().split(size) for side in sides)
-    return zip(*columns, strict=True)
-
-
-class _MaternProduct(torch.autograd.Function):
-    """Keeps one matrix in memory, where autograd would keep several for each column."""
-
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, factor: Matern) -> Tensor:
-        total: Any = None
-        product: Any = None
-        for u1, u2 in _column_chunks(factor.rate * left, factor.rate * right):
-            r = (u1 - u2).abs_()
-            polynomial = _horner(_matern_polynomial(factor.nu, 0), r)
-            r, polynomial = (r[0], polynomial[0]) if len(r) == 1 else (r.sum(0), polynomial.prod(0))
-            total, product = (r, polynomial) if total is None else (total.add_(r), product.mul_(polynomial))
-        correlation = total.neg_().exp_().mul_(product).nan_to_num_(0.0)  # Zero times an overflow is zero.
-        ctx.save_for_backward(left, right, correlation)
-        ctx.factor = factor
-        return correlation
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        left, right, correlation = ctx.saved_tensors
-        weighted = upstream * correlation
-        to_left, to_right = [], []
-        for u1, u2 in _column_chunks(left, right):
-            slopes = ctx.factor.ratio(1, u1 - u2) * weighted
-            to_left.append(slopes.sum_to_size(u1.shape))
-            to_right.append(slopes.sum_to_size(u2.shape))
-        first, second = (torch.cat(parts).movedim(0, -1) for parts in (to_left, to_right))
-        return first.reshape(left.shape), -second.reshape(right.shape), None

@@ -151,7 +151,9 @@ def _known(problem: Problem, rows: Observations) -> tuple[Tensor, Tensor]:
     """The `... x n x J` values at the projections of the runs and the probes, and those on the edges."""
     layout, probes = problem.data.layout, problem.probes[0]
     if layout.boundaries and layout.level is None:
-        return join([segment.known.values(())[..., 1:] for segment in (rows.rows[0], probes)], -2), problem.values_on_edges
+        return join(
+            [segment.known.values(())[..., 1:] for segment in (rows.rows[0], probes)], -2
+        ), problem.values_on_edges
     return problem.data.samples.levels[None, :1], probes.points.new_empty(0)
 
 

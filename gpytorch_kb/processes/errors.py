@@ -14,8 +14,9 @@ from gpytorch_kb.boundaries import KnownBoundary
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.boundaries.samples import Knowledge
 from gpytorch_kb.jets import Jet, Remembered, compose, product, splits
+from gpytorch_kb.kernels.distances import exponent
 from gpytorch_kb.kernels.rows import Rows, Segment, as_pair, join
-from gpytorch_kb.kernels.stationary import Gaussian, exponent
+from gpytorch_kb.kernels.stationary import Gaussian
 from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.processes.maps import OutputMap
 from gpytorch_kb.processes.posterior import Posterior

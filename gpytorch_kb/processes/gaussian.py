@@ -13,6 +13,8 @@ from gpytorch_kb.kernels.rows import square
 FIT_NUGGET = 1e-12
 """Relative to each row's variance. Any smaller, and round-off makes the likelihood too rough to optimise."""
 LEAST_NUGGET = 1e-13
+LEAST_EIGENVALUE = 1e-12
+"""Of the trend's scaled precision, for a direction to count as identified."""
 
 
 def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -55,7 +57,7 @@ def times(matrix: Tensor, vector: Tensor) -> Tensor:
     if vector.ndim == 1:
         return matrix @ vector
     if matrix.shape[:-2] == vector.shape[:-1]:
-        return (matrix @ vector[..., None]).squeeze(-1)
+        return (vector.unsqueeze(-2) @ matrix.mT).squeeze(-2)  # This way round is several times quicker.
     return torch.einsum("...mn,...n->...m", matrix, vector)
 
 
@@ -85,9 +87,12 @@ def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: Tens
         covariance = (nonzero := kept[..., None]) / precision.where(nonzero, 1.0)
     else:
         outer = (scale[..., :, None] * scale[..., None, :]).sqrt()
-        eigenvalues = torch.linalg.eigvalsh(precision.detach() / outer)
-        kept = eigenvalues > 1e-12
-        covariance = torch.linalg.pinv(precision / outer, atol=1e-12, rtol=0.0, hermitian=True) / outer
+        eigenvalues, vectors = torch.linalg.eigh(precision.detach() / outer)
+        kept = eigenvalues > LEAST_EIGENVALUE
+        if precision.requires_grad:  # Eigenvectors have no gradient where eigenvalues repeat.
+            covariance = torch.linalg.pinv(precision / outer, atol=LEAST_EIGENVALUE, rtol=0.0, hermitian=True) / outer
+        else:
+            covariance = (vectors / eigenvalues.where(kept, torch.inf)[..., None, :]) @ vectors.mT / outer
         log_precision = log_precision + eigenvalues.where(kept, 1.0).log().sum(-1)
     coefficients = torch.zeros_like(diagonal) if residual is None else times(covariance, times(basis.mT, residual))
     return TrendEstimate(coefficients, covariance, log_precision, kept.sum(-1))

@@ -12,7 +12,7 @@ from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import Segment, expanded
 from gpytorch_kb.processes.process import Moments, Process
 
-BLOCK_ENTRIES = 500_000
+BLOCK_ENTRIES = 700_000
 """Cross-covariance entries per block: enough to amortise Python, and few enough to stay in the cache."""
 FEWEST_ROWS = 512
 """With fewer, a triangular solve is limited by reading the factor."""

@@ -64,6 +64,10 @@ class Slack(Conditioning, saved_as="slack"):
         thin.lengthscale = (self.thickness * width)[None]
         return _SlackSites(full, exact_sites(thin, block, locations), self.share[None])
 
+    def batch_key(self, data: object) -> object:
+        """Such a model had one member, which shares a batch with nothing."""
+        return object()
+
     def sites_of(self, width: Tensor) -> SitesOf:
         return partial(self._sites, width)
 
@@ -82,6 +86,9 @@ class _StraightenedWarp(Warp):
 class StraightenedBend(Bend, saved_as="straightened_bend"):
     straight: Tensor
     """`2 d` flags, for the box's lower and then its upper faces: whether a straight line starts right there."""
+
+    def batch_key(self, data: object) -> object:
+        return object()
 
     def warp(self, box: Tensor, growth: Tensor, squeeze: Squeeze | None) -> Warp:
         usual = super().warp(box, growth, squeeze)
