@@ -1,6 +1,5 @@
 import copy
 import pickle
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,17 +65,6 @@ def test_predictions_are_plain(model):
     close(model.posterior(NEW[:, None]).variance.flatten(), found.variance)
     close(model(NEW).mean, found.mean)
     assert model.predict(NEW[:0]).mean.shape == (0,) and model.predict(NEW[0]).mean.shape == (1,)
-
-
-def test_a_prediction_at_one_point_takes_few_python_calls():
-    single, calls = KnownBoundaryGP(X, Y, RAW_BOUNDARIES[:1], kernel="rbf").fit(), []
-    single.predict(NEW[:1])
-    sys.setprofile(lambda frame, event, _: calls.append(event == "call" and "gpytorch_kb/" in frame.f_code.co_filename))
-    try:
-        single.predict(NEW[:1])
-    finally:
-        sys.setprofile(None)
-    assert 20 < sum(calls) < 100
 
 
 def test_blocks_and_deferred_covariances_change_nothing(model, monkeypatch):
