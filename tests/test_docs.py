@@ -39,6 +39,12 @@ def _guide(found):
     close(found["grown"].predict(found["held_out"]).mean, found["simulator"](found["held_out"]), 1e-3)
 
 
+def _fitting(found):
+    leader = str(found["model"]).splitlines()[1]
+    assert "log output" in leader and "departure from the boundary" in leader
+    assert 10 * found["errors"][0] < found["errors"][1]
+
+
 def _outputs(found):
     close(found["prediction"].mean, found["simulator"](found["np"].array([[0.05, 4.0], [0.15, 8.0]])), 0, 0.01)
 

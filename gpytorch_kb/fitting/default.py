@@ -79,8 +79,10 @@ class _Fit:
         has_evidence = len(rows) <= tuning.SCARCE_ROWS or not self.learnt.shape
         return Search(Likelihood(rows, self.data), self.problem, self._is_profiled, has_evidence)
 
-    def starts(self, search: Search, noises: Collection[type[Noise]]) -> list[Member]:
-        members = proposals(starting_member(self.given, self.problem, noises), self.problem)
+    def proposals(self, noises: Collection[type[Noise]]) -> list[Member]:
+        return proposals(starting_member(self.given, self.problem, noises), self.problem)
+
+    def starts(self, search: Search, members: Sequence[Member]) -> list[Member]:
         if self._has_stated_errors and self.learnt.outputscale:
             return [*map(search.rescaled, replace(search, is_profiled=True).best_starts(members))]
         return search.best_starts(members)
@@ -111,7 +113,7 @@ class _Fit:
     def _with_noise_of(self, twin: Member, search: Search) -> list[Member]:
         """The twin, and fresh starts of the other members with as much noise for their variance."""
         members = [twin]
-        for member in self.starts(search, _kinds_of_noise(twin))[1:]:
+        for member in self.starts(search, self.proposals(_kinds_of_noise(twin)))[1:]:
             ratio = member.variance.outputscale / twin.variance.outputscale
             noises = (replace(getattr(member, own.slot), variance=ratio * own.variance) for own in twin.noises)
             members.append(member.with_parts(*noises))
@@ -132,8 +134,10 @@ class _Fit:
         """Those kept, and all that were tried, best first."""
         first, *later = _subsets(self.data.fitted_observations)
         search = self.search(first)
-        starts = self.starts(search, self.announced)
-        tried = self.contest(search, starts, self.budget, self.twins(starts[0]))
+        proposed = self.proposals(self.announced)
+        # A twin finds its own start, since without noise the best lengthscale may be so short as to imitate it.
+        starts = self.starts(search, proposed + self.twins(proposed[0]))
+        tried = self.contest(search, starts[: len(proposed)], self.budget, starts[len(proposed) :])
         kept = self.kept(tried, self.data.fitted_observations)
         for rows in later:
             members, are_few = [own.member for own in kept], rows.reduced_size < tuning.MANY_ROWS

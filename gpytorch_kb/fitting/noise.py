@@ -12,8 +12,8 @@ from gpytorch_kb.data.observations import Contradiction, RepeatsDiffer
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.assessment import Candidate, conditioned_on
 from gpytorch_kb.fitting.objective import Likelihood
-from gpytorch_kb.fitting.search import Search
-from gpytorch_kb.members.kernels import Multiquadric, Rbf
+from gpytorch_kb.fitting.search import Found, Search
+from gpytorch_kb.members.kernels import Multiquadric
 from gpytorch_kb.members.member import Member
 from gpytorch_kb.members.noise import NOISES, Noise, RunNoise
 from gpytorch_kb.members.options import FitOptions, Learnt
@@ -46,7 +46,7 @@ def _share(search: Search, member: Member, noise: Noise) -> float:
 
 def _is_refuted(search: Search, noise: RunNoise, exact: Sequence[Candidate]) -> bool:
     """What one member takes for noise, another may resolve. And noise would scatter the values of a flat region."""
-    if min(own.risk for own in exact) < tuning.RESOLVED_SHARE * noise.variance.item() and not _absorbs_noise(exact):
+    if min(own.score for own in exact) < tuning.RESOLVED_SHARE * noise.variance.item() and not _absorbs_noise(exact):
         return True
     rows = search.likelihood.rows
     values = rows.values[rows.run_values].sort().values
@@ -83,6 +83,13 @@ def pays(noisy: Sequence[Candidate], exact: Sequence[Candidate], has_many_slopes
     return min(own.score for own in noisy) < tuning.NOISE_COST * min(own.score for own in exact)
 
 
+def _stationary_fit(data: TrainingData, noise: RunNoise, is_learnt: bool) -> Found:
+    problem = Problem(data, FitOptions(Learnt(lengthscale=True, outputscale=True, noise=is_learnt)))
+    search = Search(Likelihood(data.observations, data), problem, is_profiled=False, has_evidence=False)
+    start = Member(problem.box, Multiquadric(problem.usual_lengthscale), Variance.start(problem), run_noise=noise)
+    return search.improve(search.best_starts([start]), tuning.STATIONARY)[0]
+
+
 @torch.no_grad()
 def _could_be_noise(gap: float, data: TrainingData) -> bool:
     """Whether the runs off the boundaries, taken alone, allow a noise that could make such a gap."""
@@ -94,15 +101,10 @@ def _could_be_noise(gap: float, data: TrainingData) -> bool:
         return False
     runs = replace(runs.at(away), gradients=None, derivatives=()).with_variance(math.nan)
     alone = TrainingData.at_scales(runs, Layout([]), "constant", data.scales, None, math.nan)
-    losses = []
-    for is_learnt in (False, True):
-        problem = Problem(alone, FitOptions(Learnt(lengthscale=True, outputscale=True, noise=is_learnt)))
-        search = Search(Likelihood(alone.observations, alone), problem, is_profiled=False, has_evidence=False)
-        noise = RunNoise.constant(width.new_tensor([gap / tuning.EXPLAINED_DEVIATIONS]).square())
-        kernel = Multiquadric(Rbf.start(problem).lengthscale)
-        start = Member(problem.box, kernel, Variance.start(problem), run_noise=noise)
-        losses.append(search.improve(search.best_starts([start]), tuning.STATIONARY)[0].loss)
-    return losses[0] - losses[1] < tuning.EXPLAINED_LOSS
+    least = width.new_tensor([gap / tuning.EXPLAINED_DEVIATIONS]).square()
+    free, fixed = (_stationary_fit(alone, RunNoise.constant(least), is_learnt) for is_learnt in (True, False))
+    assert free.member.run_noise is not None
+    return bool(free.member.run_noise.variance >= least) or fixed.loss - free.loss < tuning.EXPLAINED_LOSS
 
 
 def reconciled(data: TrainingData, may_be_noisy: bool) -> TrainingData:

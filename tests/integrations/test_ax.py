@@ -131,6 +131,19 @@ def test_the_metrics_may_be_in_any_units():
     close(client.predict([{"a": 0.0, "b": 0.5}])[0]["y"][0] / objective_unit, 0.53, 1e-9)
 
 
+@pytest.mark.parametrize("options", [{}, {"train_Yvar": "infer"}])
+def test_a_noisy_bare_float_may_land_on_the_boundary(options):
+    random = np.random.default_rng(0)
+
+    def noisy(x):
+        return {"y": wave(x) + 0.1 * random.standard_normal()}
+
+    client = complete(study([A, B], {"y": KnownBoundary.from_frame({"a": 0.0}, wave)}, **options), noisy, 4)
+    on = {"a": 0.0, "b": 0.3}
+    client.complete_trial(client.attach_trial(on), {"y": wave(on) + 0.15})
+    close(on_the_edge(complete(client, noisy, 1)), math.sin(1.5), 1e-9)
+
+
 def test_a_constraint_may_be_relative_to_the_baseline():
     client = study([A, B], {}, constraints=["c <= 1.25 * baseline"])
     client.complete_trial(client.attach_baseline({"a": 0.4, "b": 0.4}), {"y": 0.18, "c": 800.0})

@@ -82,10 +82,13 @@ def test_an_ordinary_later_run_keeps_the_hyperparameters():
 def test_a_loop_that_meets_a_negative_value_says_which_and_how_to_go_on(tmp_path):
     def start(log_output):
         X = torch.linspace(0.3, 1, 4, dtype=torch.float64)[:, None]
-        return KnownBoundaryGP(X, X - 0.25, bounds=unit_box(1), log_output=log_output)
+        return KnownBoundaryGP(X, simulator(X), bounds=unit_box(1), log_output=log_output)
+
+    def simulator(x):
+        return x[:, 0] - 0.25
 
     def design(log_output):
-        return sequential_design(start(log_output), lambda x: x[:, 0] - 0.25, 4, checkpoint=tmp_path / "runs")
+        return sequential_design(start(log_output), simulator, 4, checkpoint=tmp_path / "runs", mc_points=points(16, 1) / 5)
 
     with pytest.raises(ValueError, match=r'the run at \[0\.\d+\] \(row \d\) gave -0\..*log_output="auto".*checkpoint'):
         design(True)
