@@ -67,8 +67,8 @@ PROBES = 128
 """Points at which a member's variance is averaged. Fewer miss narrow regions, and more slow every fit."""
 LEFT_OUT_SHARE = 1 / 3
 """The power of the leave-one-out error in a score. It is noisier than a member's own variance, but cannot flatter."""
-MAP_REACH, MAP_TOLERANCE = 2.0, 4.0
-"""A map is followed this many deviations either way. Beyond this factor on the linearised variance, that counts."""
+WITNESSES, WITNESS_ERRORS = 3, 2.5
+"""A map is marked down if it lies over this many of their errors from each of the best others. Less loses its gains."""
 MOST_MISS = 1e-3
 """The share of the spread by which the nugget may take a mean off an exact run before the member's score suffers."""
 MOST_MEMBERS, MOST_MEMBERS_FOR_MANY_ROWS, ROWS_FOR_FEWER_MEMBERS = 4, 2, 1000

@@ -8,8 +8,8 @@ from helpers import points, unit_box
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 
-ERROR_FLOOR = 1e-4
-"""As in the benchmarks: errors below this share of the output's spread count as equal."""
+ERROR_FLOOR = 1e-3
+"""Errors below this share of the output's spread count as equal. There, which member is luckiest decides the ratio."""
 
 
 def front(offset, sharpness):

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpytorch_kb import tuning
 from gpytorch_kb.data.observations import RESOLUTION
 from gpytorch_kb.data.training import TrainingData
-from gpytorch_kb.fitting.risk import at_probes, left_out_error, score, weights_of
+from gpytorch_kb.fitting.risk import at_probes, least_scores, left_out_error, score, weights_of
 from gpytorch_kb.fitting.search import Found, Search
 from gpytorch_kb.members.batches import stacked
 from gpytorch_kb.members.conditioned import Conditioned, estimated_ratio
@@ -34,11 +34,15 @@ class Candidate(NamedTuple):
     """Another estimate, by leaving out each run. It is noisier, but does not take the member's word for it."""
     miss: float = 0.0
     """The furthest that its nugget takes it from a run, over the output's spread."""
+    mean: Tensor | None = None
+    """At the probes."""
+    least_score: float = 0.0
+    """What its distance from the other members implies."""
 
     @property
     def score(self) -> float:
         estimates = torch.tensor([self.risk, min(self.left_out, 1e300), self.miss], dtype=torch.float64)
-        return score(*estimates).item()
+        return max(score(*estimates).item(), self.least_score)
 
 
 def optimism(unknowns: int, rows: float) -> float:
@@ -74,8 +78,8 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
     ratios, counts = _ratios_and_counts(search, conditioned)
     each = zip(found, counts.reshape(-1).tolist(), strict=True)
     factors = ratios.new_tensor([optimism(search.unknowns(own.member), count) for own, count in each]).view_as(ratios)
-    conditioned, _, squared_errors = at_probes(conditioned, search.problem.probes, ratios * factors)
-    risks = squared_errors.mean(-1).where(conditioned.suits, math.inf) + 1e-300
+    conditioned, means, variances = at_probes(conditioned, search.problem.probes, ratios * factors)
+    risks = variances.mean(-1).where(conditioned.suits, math.inf) + 1e-300
     left_out = factors * (left_out_error(conditioned, rows) + (RESOLUTION * spread) ** 2)
     columns = torch.broadcast_tensors(ratios, factors, risks, left_out, conditioned.largest_miss(rows) / spread)
     table = torch.stack(columns, -1).reshape(len(found), -1).nan_to_num(math.inf, math.inf).tolist()
@@ -84,7 +88,7 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
         if member.transform is not None and (calibrated := conditioned.member.transform):
             member = member.with_parts(member.transform.with_numbers(calibrated.of_member(place)))
         member = replace(member.rescaled(ratio), calibration=Calibration(factor, search.is_profiled))
-        candidates.append(Candidate(member, loss, *estimates))
+        candidates.append(Candidate(member, loss, *estimates, mean=means.expand(len(found), -1)[place]))
     return candidates
 
 
@@ -122,6 +126,17 @@ def checked_by_runs(search: Search, candidate: Candidate) -> Candidate:
     )
 
 
+def compared(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """With the `least_score` of each that has a map."""
+    means = [own.mean for own in candidates if own.mean is not None]
+    if len(means) < 2:
+        return list(candidates)
+    scores = means[0].new_tensor([own.score for own in candidates if own.mean is not None])
+    least = iter(least_scores(torch.stack(means), scores).tolist())
+    found = [own if own.mean is None else own._replace(least_score=next(least)) for own in candidates]
+    return [old if old.member.is_plain else new for old, new in zip(candidates, found, strict=True)]
+
+
 def with_weights(candidates: Sequence[Candidate], weights: Sequence[float]) -> list[Candidate]:
     pairs = zip(candidates, weights, strict=True)
     return [own._replace(member=replace(own.member, weight=weight)) for own, weight in pairs]
@@ -129,7 +144,7 @@ def with_weights(candidates: Sequence[Candidate], weights: Sequence[float]) -> l
 
 def weighted(candidates: Sequence[Candidate], most: int) -> list[Candidate]:
     """The few that deserve real weight, best first."""
-    best = sorted(candidates, key=lambda candidate: candidate.score)[:most]
+    best = sorted(compared(candidates), key=lambda candidate: candidate.score)[:most]
     weights = weights_of(torch.tensor([min(own.score, 1e300) for own in best], dtype=torch.float64))
     weights = weights[: max(1, int((weights > tuning.LEAST_WEIGHT).sum()))]
     return with_weights(best[: len(weights)], (weights / weights.sum()).tolist())

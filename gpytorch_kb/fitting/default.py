@@ -135,9 +135,10 @@ class _Fit:
         first, *later = _subsets(self.data.fitted_observations)
         search = self.search(first)
         proposed = self.proposals(self.announced)
-        # A twin finds its own start, since without noise the best lengthscale may be so short as to imitate it.
-        starts = self.starts(search, proposed + self.twins(proposed[0]))
-        tried = self.contest(search, starts[: len(proposed)], self.budget, starts[len(proposed) :])
+        starts = self.starts(search, proposed)
+        # A lengthscale below the runs' spacing imitates noise, and a twin that started there would find none.
+        imitates_noise = (starts[0].kernel.lengthscale < search.spacing * self.problem.usual_lengthscale).all()
+        tried = self.contest(search, starts, self.budget, self.twins(proposed[0] if imitates_noise else starts[0]))
         kept = self.kept(tried, self.data.fitted_observations)
         for rows in later:
             members, are_few = [own.member for own in kept], rows.reduced_size < tuning.MANY_ROWS

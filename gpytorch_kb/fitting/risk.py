@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from gpytorch_kb import tuning
 from gpytorch_kb.data.observations import Observations
-from gpytorch_kb.kernels.rows import Rows, square
+from gpytorch_kb.kernels.rows import Rows
 from gpytorch_kb.members.conditioned import Conditioned
 from gpytorch_kb.processes.mapped import MappedMoments
 
@@ -16,10 +16,9 @@ from gpytorch_kb.processes.mapped import MappedMoments
 class AtProbes(NamedTuple):
     conditioned: Conditioned
     """With its map calibrated."""
+    mean: Tensor
+    """`... x probes`."""
     variance: Tensor
-    """`... x probes`, as the member states it."""
-    squared_error: Tensor
-    """The same, or more where its map bends so much within the interval that the variance would flatter it."""
 
 
 def at_probes(conditioned: Conditioned, probes: Rows, factor: Tensor) -> AtProbes:
@@ -28,13 +27,7 @@ def at_probes(conditioned: Conditioned, probes: Rows, factor: Tensor) -> AtProbe
     if isinstance(moments, MappedMoments) and member.transform is not None:
         conditioned = conditioned.with_member(member.with_parts(member.transform.calibrated(moments, factor)))
         moments = moments.under(conditioned.output)
-    variance = factor[..., None] * moments.variance
-    if not isinstance(moments, MappedMoments) or moments.centre is not moments.latent:
-        return AtProbes(conditioned, variance, variance)
-    reach = tuning.MAP_REACH * (factor[..., None] * moments.latent.variance).sqrt()
-    above, below = (moments.through_the_map(shifts) - moments.mean for shifts in (reach, -reach))
-    secant = (square(above) + square(below)) / (2 * tuning.MAP_REACH**2)
-    return AtProbes(conditioned, variance, variance.maximum(secant / tuning.MAP_TOLERANCE))
+    return AtProbes(conditioned, moments.mean, factor[..., None] * moments.variance)
 
 
 def left_out_error(conditioned: Conditioned, rows: Observations) -> Tensor:
@@ -50,6 +43,20 @@ def score(risk: Tensor, left_out: Tensor, miss: Tensor) -> Tensor:
     """A member's expected squared error. `miss` is its largest at an exact run, over the output's spread."""
     estimate = risk ** (1 - tuning.LEFT_OUT_SHARE) * left_out**tuning.LEFT_OUT_SHARE
     return (estimate * (miss / tuning.MOST_MISS).clamp(1, 1e6).square()).nan_to_num(torch.inf, torch.inf)
+
+
+def least_scores(means: Tensor, scores: Tensor) -> Tensor:
+    """The `... x M` squared errors that the best other members imply, from all their `... x M x probes` means.
+
+    A map can be sure of itself and wrong where there are no runs. If it lies further from every one of those members
+    than their own errors can explain, the rest of the distance is its own error.
+    """
+    distances = torch.cdist(means, means, compute_mode="donot_use_mm_for_euclid_dist") / means.shape[-1] ** 0.5
+    unexplained = (distances - tuning.WITNESS_ERRORS * scores.sqrt().unsqueeze(-2)).relu().nan_to_num(torch.inf)
+    is_witness = (scores.argsort(-1).argsort(-1) <= tuning.WITNESSES) & scores.isfinite()
+    is_other = ~torch.eye(scores.shape[-1], dtype=torch.bool, device=scores.device)
+    least = unexplained.where(is_witness.unsqueeze(-2) & is_other, torch.inf).amin(-1)
+    return least.square().nan_to_num(0.0, 0.0)
 
 
 def weights_of(scores: Tensor, allowed: Tensor | float = 1.0, likeness: tuple[Tensor, Tensor] | None = None) -> Tensor:

@@ -92,14 +92,18 @@ class Search:
         everyone, unknowns = range(len(members)), Unknowns(members, [*map(self.searched, members)])
         return self.each(misfit, self.batches(members, everyone), everyone) + unknowns.penalties(unknowns.start)
 
+    @property
+    def spacing(self) -> float:
+        """Of the rows, in usual lengthscales."""
+        dim = self.problem.data.boundaries.dim
+        return max(len(self.likelihood.rows), 1) ** (-1 / dim) / (0.5 * dim**0.5)
+
     def best_starts(self, members: Sequence[Member]) -> list[Member]:
         """Try shorter lengthscales, down to the runs' spacing. At one far too long, the slope points the wrong way."""
         if not (lengths := members[0].kernel.lengthscale_ranges(self.problem)):
             return list(members)
-        dim, count = self.problem.data.boundaries.dim, len(self.likelihood.rows)
-        spacing = max(count, 1) ** (-1 / dim) / (0.5 * dim**0.5)
         factors = [tuning.LONGEST_START]
-        while factors[-1] > spacing and len(factors) < tuning.MOST_STARTS:
+        while factors[-1] > self.spacing and len(factors) < tuning.MOST_STARTS:
             factors.append(factors[-1] / tuning.START_RATIO)
         trials = [own.with_parts(own.kernel.shortened(factor, lengths)) for factor in factors for own in members]
         chosen = self.losses(trials).view(len(factors), -1).argmin(0).tolist()

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpytorch_kb import tuning
 from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.fitting.likeness import likeness
-from gpytorch_kb.fitting.risk import at_probes, left_out_error, score, weights_of
+from gpytorch_kb.fitting.risk import at_probes, least_scores, left_out_error, score, weights_of
 from gpytorch_kb.members.batches import batches, stacked
 from gpytorch_kb.members.conditioned import Conditioned
 from gpytorch_kb.members.member import Member
@@ -33,6 +33,8 @@ class Shared(NamedTuple):
     """`k x M`, on the members' variances."""
     scores: Tensor
     """Likewise. Infinite for an output that the member's map cannot represent."""
+    means: Tensor
+    """`k x M x probes`."""
 
 
 def _varies(rows: Observations) -> Tensor:
@@ -79,7 +81,7 @@ def share(members: Sequence[Member], problem: Problem, rows: Observations) -> Sh
     """One batch, given the `k x 1 x N` rows."""
     if not len(rows):
         ones = rows.values.new_ones(len(rows.values), len(members))
-        return Shared(Conditioned.before_any_row(stacked(members), problem.data), ones, ones)
+        return Shared(Conditioned.before_any_row(stacked(members), problem.data), ones, ones, ones[..., None])
     batch, suits = _for_outputs(stacked(members), problem, rows)
     conditioned = Conditioned.before_any_row(batch, problem.data).given(rows)
     are_plain = rows.beside.new_tensor([member.is_plain for member in members])
@@ -87,19 +89,26 @@ def share(members: Sequence[Member], problem: Problem, rows: Observations) -> Sh
     sizes, calibrations = rows.values.abs().amax(-1), [member.calibration.variance_factor for member in members]
     floor, calibration = (RESOLUTION * sizes).square() + 1e-200, sizes.new_tensor(calibrations)
     factors = calibration * _ratios(members, conditioned, rows, floor)
-    conditioned, variances, squared_errors = at_probes(conditioned, problem.probes, factors)
+    conditioned, means, variances = at_probes(conditioned, problem.probes, factors)
     risks = variances[..., : tuning.SHARED_PROBES].mean(-1)
-    risks = risks.maximum(squared_errors.mean(-1) / tuning.SHARED_PROBES_TOLERANCE) + calibration * floor
+    risks = risks.maximum(variances.mean(-1) / tuning.SHARED_PROBES_TOLERANCE) + calibration * floor
     left_out = calibration * (left_out_error(conditioned, rows).nan_to_num(1.0) + floor)
     spreads = rows.level.std(-1, correction=0) + tuning.MOST_MISS * sizes + 1e-200
     scores = score(risks, left_out, conditioned.largest_miss(rows) / spreads.nan_to_num(math.inf))
-    return Shared(conditioned, factors, scores.where(suits, torch.inf))
+    return Shared(conditioned, factors, scores.where(suits, torch.inf), means.expand(*scores.shape, -1))
 
 
 def share_all(members: Sequence[Member], problem: Problem, rows: Observations) -> tuple[list[list[int]], list[Shared]]:
     """The members' places in each batch, and the batches."""
     places = batches(members, problem.data, rows.reduced_size)
     return places, [share([members[place] for place in own], problem, rows) for own in places]
+
+
+def joined_scores(members: Sequence[Member], shared: Sequence[Shared]) -> Tensor:
+    """`k x M`, for the members of these batches in turn, once they have been compared."""
+    scores = torch.cat([own.scores for own in shared], -1)
+    least = least_scores(torch.cat([own.means for own in shared], -2), scores)
+    return scores.maximum(least * scores.new_tensor([not member.is_plain for member in members]))
 
 
 def shared_weights(members: Sequence[Member], scores: Tensor, rows: Observations) -> Tensor:

@@ -135,7 +135,3 @@ class MappedMoments(Moments):
         other.process, other.rows, other.latent_rows = replace(self.process, output=output), self.rows, self.latent_rows
         other._places, other.latent, other.centre = self._places, self.latent, self.centre
         return other
-
-    def through_the_map(self, shifts: Tensor) -> Tensor:
-        """For one segment of values: the simulator, with the latent process these `... x n` shifts from its centre."""
-        return self.process.output.raw(self.rows[0], lambda wrt: self.centre.mean + shifts)[0](())

@@ -20,7 +20,7 @@ from gpytorch_kb.data.observations import Observations, observe
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.fitting.likeness import representatives, spread_over
-from gpytorch_kb.fitting.sharing import most_useful, share, share_all, shared_weights
+from gpytorch_kb.fitting.sharing import joined_scores, most_useful, share, share_all, shared_weights
 from gpytorch_kb.members.conditioned import Conditioned
 from gpytorch_kb.members.ensemble import Ensemble
 from gpytorch_kb.members.member import Member
@@ -101,12 +101,13 @@ class _Batch:
         """With the `k x M` scores, in the order of the ensemble's batches."""
         rows = self.rows()
         places, shared = share_all(members, Problem(self.data, self.options), rows)
-        conditioned, factors, scores = zip(*shared, strict=True)
-        joined = torch.cat(scores, -1)
+        conditioned, factors = [own.conditioned for own in shared], [own.factors for own in shared]
+        in_order = [members[place] for own in places for place in own]
+        joined = joined_scores(in_order, shared)
         if (lost := joined.isinf().all(-1)).any():
             output = self.outputs[int(lost.nonzero()[0])]
             raise ValueError(f'Output {output} has no one sign, which log_output=True needs. Leave it at "auto".')
-        weights = shared_weights([members[place] for own in places for place in own], joined, rows)
+        weights = shared_weights(in_order, joined, rows)
         ensemble = Ensemble(members, places, conditioned, weights, torch.cat(factors, -1), self.rows, self.condition)
         return Served(self.outputs, ensemble, rows.values.abs().mean((1, 2)).nan_to_num(1.0)), joined
 

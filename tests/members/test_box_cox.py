@@ -88,7 +88,9 @@ def test_a_loop_that_meets_a_negative_value_says_which_and_how_to_go_on(tmp_path
         return x[:, 0] - 0.25
 
     def design(log_output):
-        return sequential_design(start(log_output), simulator, 4, checkpoint=tmp_path / "runs", mc_points=points(16, 1) / 5)
+        return sequential_design(
+            start(log_output), simulator, 4, checkpoint=tmp_path / "runs", mc_points=points(16, 1) / 5
+        )
 
     with pytest.raises(ValueError, match=r'the run at \[0\.\d+\] \(row \d\) gave -0\..*log_output="auto".*checkpoint'):
         design(True)
