@@ -69,6 +69,8 @@ LEFT_OUT_SHARE = 1 / 3
 """The power of the leave-one-out error in a score. It is noisier than a member's own variance, but cannot flatter."""
 WITNESSES, WITNESS_ERRORS = 3, 2.5
 """A map is marked down if it lies over this many of their errors from each of the best others. Less loses its gains."""
+OUTCLASSED = 20.0
+"""A member whose error is this many times a map's is no witness against it. Beside a pole, they are all wrong."""
 MOST_MISS = 1e-3
 """The share of the spread by which the nugget may take a mean off an exact run before the member's score suffers."""
 MOST_MEMBERS, MOST_MEMBERS_FOR_MANY_ROWS, ROWS_FOR_FEWER_MEMBERS = 4, 2, 1000

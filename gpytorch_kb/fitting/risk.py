@@ -55,7 +55,8 @@ def least_scores(means: Tensor, scores: Tensor) -> Tensor:
     unexplained = (distances - tuning.WITNESS_ERRORS * scores.sqrt().unsqueeze(-2)).relu().nan_to_num(torch.inf)
     is_witness = (scores.argsort(-1).argsort(-1) <= tuning.WITNESSES) & scores.isfinite()
     is_other = ~torch.eye(scores.shape[-1], dtype=torch.bool, device=scores.device)
-    least = unexplained.where(is_witness.unsqueeze(-2) & is_other, torch.inf).amin(-1)
+    is_rival = scores.unsqueeze(-2) < tuning.OUTCLASSED**2 * scores.unsqueeze(-1)
+    least = unexplained.where(is_witness.unsqueeze(-2) & is_other & is_rival, torch.inf).amin(-1)
     return least.square().nan_to_num(0.0, 0.0)
 
 

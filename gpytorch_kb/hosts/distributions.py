@@ -44,8 +44,15 @@ def as_multitask(normal: MultivariateNormal, outputs: list[int] | None) -> Multi
     return MultitaskMultivariateNormal(mean.mT, BlockDiagLinearOperator(covariance), interleaved=False)
 
 
+def _keep_small_variances() -> None:
+    """GPyTorch rounds them up to 1e-10, also in the distributions that BoTorch derives from ours."""
+    if min_variance.value(torch.float64) == 1e-10:
+        min_variance._set_value(None, 1e-200, None)
+
+
 def normals_apart(process: Process, X: Tensor) -> MultivariateNormal:
     """As `joint_normal`, for t-batches of one point and a process with no fantasies. One set of points is quicker."""
+    _keep_small_variances()
     moments = process.at([Segment(X.reshape(-1, X.shape[-1]))])
     mean, variance = moments.mean, moments.variance
     if mean.ndim > 1:  # The outputs go last.
@@ -56,9 +63,7 @@ def normals_apart(process: Process, X: Tensor) -> MultivariateNormal:
 
 def joint_normal(process: Process, X: Tensor, slopes: Sequence[int] = ()) -> MultivariateNormal:
     """The distribution of the values at `... x q x d` points, and then of the slopes there in some columns."""
-    # GPyTorch rounds variances up to 1e-10, also in the distributions that BoTorch derives from this one.
-    if min_variance.value(torch.float64) == 1e-10:
-        min_variance._set_value(None, 1e-200, None)
+    _keep_small_variances()
     deferred = X.shape[-2] > LARGEST_EAGER
     moments = process.at([Segment(X := X.clone() if deferred else X), *(Segment(X, (column,)) for column in slopes)])
     mean, form = moments.mean, partial(_definite_covariance, moments)

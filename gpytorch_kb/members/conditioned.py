@@ -35,6 +35,8 @@ class LeftOut(NamedTuple):
 class _LatentRows(NamedTuple):
     values: Tensor
     noise: Tensor
+    resolution: Tensor
+    """The part of it that even exact rows have."""
     shared_errors: Tensor | None
     suits: Tensor
 
@@ -71,12 +73,13 @@ class Conditioned:
             suits = suits if member.transform is None else suits & member.transform.suits(rows.level)
             if not suits.all():
                 values, gains = values.where(suits[..., None], 0.0), gains.where(suits[..., None], 1.0)
+        resolution = rows.floor
         if rows.has_outputs:  # They can share a factorisation only if their noise is the same in the latent space.
             resolution = rows.floor * (member.variance.outputscale / self.data.scales.spread**2)
             noise = noise - rows.floor + resolution
         elif gains is not None:
-            noise = noise * square(gains)
-        return _LatentRows(values, noise, member.shared_errors(rows, gains, self.factor), suits)
+            noise, resolution = noise * square(gains), resolution * square(gains)
+        return _LatentRows(values, noise, resolution, member.shared_errors(rows, gains, self.factor), suits)
 
     def would_suit(self, rows: Observations) -> bool:
         return bool(self._latent_rows(rows).suits.all())
@@ -100,7 +103,7 @@ class Conditioned:
         """With these rows too, at a cost of O(n^2) for a few."""
         if not len(rows):
             return self
-        values, noise, shared_errors, suits = self._latent_rows(rows)
+        values, noise, _, shared_errors, suits = self._latent_rows(rows)
         latent = rows.assimilated(self.latent, values, noise, shared_errors, self.member.span(rows))
         return replace(self, latent=latent, suits=suits)
 
@@ -155,17 +158,17 @@ class Conditioned:
         return LeftOut(value(()), (variances - noise).clamp_min(0) * gain, noise * gain)
 
     def largest_miss(self, rows: Observations) -> Tensor:
-        """`...`: how far the nugget lets the mean lie from any of the values. `rows` must be all that it was given."""
+        """`...`: how far round-off lets the mean lie from any of the values. `rows` must be all that it was given."""
         latent = self.latent.merged()
         (layer,), count = latent.layers, int((rows.kind == 0).sum())
         if layer.reduction or not count:
             return layer.root.new_zeros(())
-        shifts = latent.nugget * torch.linalg.vector_norm(layer.root, dim=-1).square() * latent.weights[0]
-        shifts = shifts[..., rows.layer.argsort(stable=True).argsort()[:count]]
+        order, own = rows.layer.argsort(stable=True).argsort()[:count], self._latent_rows(rows)
+        nugget = latent.nugget * torch.linalg.vector_norm(layer.root, dim=-1).square()
+        shifts = (nugget[..., order] + own.resolution[..., :count]) * latent.weights[0][..., order]
         if self.output.is_identity:
             return shifts.abs().amax(-1)
-        values = self._latent_rows(rows).values[..., :count]
-        mean = self.output.raw(rows.rows[0], lambda wrt: values - shifts)[0](())
+        mean = self.output.raw(rows.rows[0], lambda wrt: own.values[..., :count] - shifts)[0](())
         return (mean - rows.values[..., :count]).abs().amax(-1)
 
 
