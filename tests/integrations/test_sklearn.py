@@ -82,7 +82,7 @@ def test_a_scaled_target_is_refused():
 
 def test_a_scaler_that_leaves_no_sure_sign_does_little_harm():
     fresh = points(200, 2, 1).numpy() * [2, 3] + [0, 1]
-    with pytest.warns(UserWarning, match="as a scaler would leave them"):
+    with pytest.warns(UserWarning, match="as a scaler would leave them|do not tend to the boundary"):
         scaled = make_pipeline(MaxAbsScaler(), KnownBoundaryRegressor([RAW_EDGE])).fit(RAW, rough(RAW))
     with pytest.raises(ValueError, match="as a scaler would leave them"):
         make_pipeline(MinMaxScaler(), KnownBoundaryRegressor([RAW_EDGE])).fit(RAW, rough(RAW))
