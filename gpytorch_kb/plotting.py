@@ -198,7 +198,7 @@ def plot_band(
     ax.plot(line, prediction.mean.cpu(), label="Mean")
     if truth is not None:
         ax.plot(line, _true(truth, points, model, output).cpu(), "k--", linewidth=1, label="Truth")
-    if ours and not found.several and wrt in (seen := found.source.data.observations).wrts:
+    if ours and not found.several and wrt in (seen := model.state.data.observations).wrts:
         others = [c for c in range(len(through)) if c != varied]
         seen = seen[(seen.kind == seen.wrts.index(wrt)) & (seen.points[:, others] == through[others]).all(1)]
         ax.scatter(seen.points[:, varied].cpu(), seen.values.cpu(), s=22, c="black", zorder=4)

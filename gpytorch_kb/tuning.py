@@ -68,7 +68,7 @@ PROBES = 128
 LEFT_OUT_SHARE = 1 / 3
 """The power of the leave-one-out error in a score. It is noisier than a member's own variance, but cannot flatter."""
 WITNESSES, WITNESS_ERRORS = 3, 2.5
-"""A map is marked down if it lies over this many of their errors from each of the best others. Less loses its gains."""
+"""A map is marked down if it lies this many of their errors from each of the best others. Less loses its gains."""
 OUTCLASSED = 20.0
 """A member whose error is this many times a map's is no witness against it. Beside a pole, they are all wrong."""
 MOST_MISS = 1e-3

@@ -81,7 +81,7 @@ class Derivatives:
 
 @dataclass(frozen=True)
 class Runs:
-    """`n` runs of `k` outputs. NaN marks a value or a partial that is missing, and a variance that is to be inferred."""
+    """`n` runs of `k` outputs. NaN marks a value or a partial that is missing, and a variance to be inferred."""
 
     X: Tensor
     Y: Tensor

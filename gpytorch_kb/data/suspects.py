@@ -42,8 +42,8 @@ def warn_of_outliers(runs: Runs) -> None:
         others = values[values != value]
         if _is_a_code(value.item()) and _lies_far_from(value, others) and not _continues(value, others):
             warnings.warn(
-                f"The runs in rows {(value == runs.values).nonzero()[:10, 0].tolist()} gave {value:g}, far from all the "
-                f"others, which lie from {others.min():.3g} to {others.max():.3g}. If that stands for a failure, drop "
-                "those rows: it spoils the fit everywhere.",
+                f"The runs in rows {(value == runs.values).nonzero()[:10, 0].tolist()} gave {value:g}, far from all "
+                f"the others, which lie from {others.min():.3g} to {others.max():.3g}. If that stands for a failure, "
+                "drop those rows: it spoils the fit everywhere.",
                 stacklevel=2,
             )

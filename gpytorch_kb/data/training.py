@@ -50,7 +50,7 @@ class TrainingData:
         new_variance: float,
         spread: float,
     ) -> TrainingData:
-        """Check the boundaries, and find the scales. `spread` stands for the output's if nothing that is known varies."""
+        """Check the boundaries, and find the scales. `spread` stands for the output's if nothing known varies."""
         if isinstance(trend, str) and trend not in DEGREES:
             raise ValueError(f'trend is {trend!r}. Use "auto", "constant", "linear", a number or a function.')
         trend = trend if isinstance(trend, str | KnownFunction) else KnownFunction(trend, "The trend")

@@ -65,8 +65,8 @@ def _ratios_and_counts(search: Search, conditioned: Conditioned) -> tuple[Tensor
     squares, counts = conditioned.latent.squares(), conditioned.latent.degrees_of_freedom
     if likelihood.samples is not None or batch.kernel.rank or len(likelihood.data.noise_on_boundaries[0]):
         steering, variance = likelihood.terms(batch)  # Its rows are not just those that the member is given.
-        least = squares * steering.count / counts if batch.kernel.rank else torch.zeros_like(squares)
-        squares, counts = (steering.squares / variance).maximum(least), steering.count
+        least = squares * steering.size / counts if batch.kernel.rank else torch.zeros_like(squares)
+        squares, counts = (steering.squares / variance).maximum(least), steering.size
     floor = (RESOLUTION * likelihood.data.scales.spread) ** 2 / batch.outputscale
     ratios = estimated_ratio(squares, counts) + floor if search.is_profiled else torch.ones_like(squares)
     return ratios, counts.expand_as(ratios)
@@ -84,11 +84,11 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
     columns = torch.broadcast_tensors(ratios, factors, risks, left_out, conditioned.largest_miss(rows) / spread)
     table = torch.stack(columns, -1).reshape(len(found), -1).nan_to_num(math.inf, math.inf).tolist()
     candidates = []
-    for place, ((member, loss), (ratio, factor, *estimates)) in enumerate(zip(found, table, strict=True)):
+    for place, ((member, loss), (ratio, factor, risk, error, miss)) in enumerate(zip(found, table, strict=True)):
         if member.transform is not None and (calibrated := conditioned.member.transform):
             member = member.with_parts(member.transform.with_numbers(calibrated.of_member(place)))
         member = replace(member.rescaled(ratio), calibration=Calibration(factor, search.is_profiled))
-        candidates.append(Candidate(member, loss, *estimates, mean=means.expand(len(found), -1)[place]))
+        candidates.append(Candidate(member, loss, risk, error, miss, means.expand(len(found), -1)[place]))
     return candidates
 
 

@@ -39,11 +39,12 @@ def boundary_evidence(member: Member, data: TrainingData) -> Tensor | float:
 
 
 class Terms(NamedTuple):
-    """At a variance s, -2 log p = count log(2 pi s) + log_determinant + squares / s."""
+    """At a variance s, -2 log p = size log(2 pi s) + log_determinant + squares / s."""
 
     squares: Tensor
     log_determinant: Tensor
-    count: Tensor
+    size: Tensor
+    """The rows, less the trend's coefficients."""
 
     def plus(self, other: "Terms", weight: float = 1.0) -> "Terms":
         return Terms(*(own + weight * theirs for own, theirs in zip(self, other, strict=True)))
@@ -155,7 +156,7 @@ class Likelihood:
         terms = self._of_rows(member, prior, moments.rows, columns, noise, shared, flat=not vague)
         if gains is not None:  # Over the count, not the rows, or a map could gain by shrinking everything.
             jacobian = gains.abs().log().mean(-1)
-            terms = terms._replace(log_determinant=terms.log_determinant - 2 * terms.count * jacobian)
+            terms = terms._replace(log_determinant=terms.log_determinant - 2 * terms.size * jacobian)
         if self.samples is not None:  # This leaves the runs given the samples, and a little of the samples.
             terms = terms.plus(self.samples.terms(member, vague=vague)[0], self._samples_weight - 1)
         if not vague and (gaps := self._on_boundaries(member, variance)):

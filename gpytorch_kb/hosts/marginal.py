@@ -81,7 +81,7 @@ class MarginalLikelihood:
         return normal
 
     def other_terms(self) -> Tensor | float:
-        """What makes it up to the members' weighted objectives: derivatives, evidence, priors, and the other members."""
+        """What makes it up to the members' weighted objectives: derivatives, evidence, priors and other members."""
         members = self.stored.read()
         terms = sum(member.weight * log_prior(member, self._problem) for member in members)
         terms += sum(member.weight * boundary_evidence(member, self.data) for member in members if member.is_plain)

@@ -52,7 +52,7 @@ class Units(NamedTuple):
 
 
 class InModelUnits(NamedTuple):
-    """A process as a model's modules give it. Its inputs and mean are raw, and its variances are already the model's."""
+    """A process as a model's modules give it. Its inputs and mean are raw, and its variances are the model's."""
 
     process: Process
     units: Units | None = None

@@ -80,7 +80,7 @@ class FittedKernel(BoundaryAdjustedKernel):
         self.token, self.limits, self.fitted = group.stored.token, group.data.scales.bounds, fitted
         self.trend_root: Tensor | None = None
         """Of the covariance of the trend's coefficients, over the prior's scale."""
-        if fitted.latent.trend is not None:
+        if fitted.latent.trend is not None and fitted.prior.scale is not None:
             variances, directions = torch.linalg.eigh(fitted.latent.trend.covariance / fitted.prior.scale)
             self.trend_root = directions * (TREND_VAGUENESS * variances).clamp_min(0).sqrt()
 

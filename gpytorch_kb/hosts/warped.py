@@ -13,13 +13,14 @@ from gpytorch_kb.hosts.stationary import refuse_last_dim_is_batch
 from gpytorch_kb.hosts.units import InModelUnits, Units
 from gpytorch_kb.inputs import ArrayLike, as_bounds
 from gpytorch_kb.kernels.warp import Warp
+from gpytorch_kb.members.priors import StudentT
 from gpytorch_kb.members.warps import GROWTH_PRIOR, STRETCH_PRIOR
 
 
 class _StudentTPrior(Prior, torch.distributions.StudentT):  # type: ignore[misc]
-    def __init__(self, degrees_of_freedom: float, scale: float) -> None:
+    def __init__(self, prior: StudentT) -> None:
         nn.Module.__init__(self)
-        torch.distributions.StudentT.__init__(self, degrees_of_freedom, 0.0, scale, validate_args=False)
+        torch.distributions.StudentT.__init__(self, prior.degrees_of_freedom, 0.0, prior.scale, validate_args=False)
         self._transform = None
 
 
@@ -58,7 +59,7 @@ class WarpedKernel(Kernel):
         self.base_kernel, self.bounds = base_kernel, box.tolist()  # GPyTorch would index a buffer as if batched.
         for name, prior in (("stretch", STRETCH_PRIOR), ("growth", GROWTH_PRIOR)):
             self.register_parameter(name, nn.Parameter(torch.zeros(*self.batch_shape, 1, box.shape[1])))
-            self.register_prior(f"{name}_prior", _StudentTPrior(*prior), partial(_get, name), partial(_set, name))
+            self.register_prior(f"{name}_prior", _StudentTPrior(prior), partial(_get, name), partial(_set, name))
 
     @property
     def is_stationary(self) -> bool:

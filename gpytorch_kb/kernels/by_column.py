@@ -102,7 +102,7 @@ class _MaternProduct(torch.autograd.Function):
             polynomial = _over_chunk(polynomial.addcmul_(r, r, value=1 / 3) if nu == 2.5 else polynomial, torch.prod)
             total = _over_chunk(r, torch.sum) if total is None else total.add_(_over_chunk(r, torch.sum))
             product = polynomial if product is None else product * polynomial
-        assert total is not None
+        assert total is not None and product is not None
         correlation = total.neg_().exp_().mul_(product).nan_to_num_(0.0)  # Zero times an overflow is zero.
         ctx.save_for_backward(u1, u2, correlation)
         ctx.nu = nu

@@ -197,8 +197,8 @@ class Covariance:
                     weights = [k[branch] * weight for k, weight in zip(factors, weights, strict=True)]
                 by_block.append(reduce(add, weights))
             each.append(product.groups[number].weights(by_block))
-        weights = self._joined(each, 2)
-        return weights / self._site_amplitudes[number] if warped else weights
+        joined = self._joined(each, 2)
+        return joined / self._site_amplitudes[number] if warped else joined
 
     def _by_member(self, coefficients: Tensor | None) -> Sequence[Tensor]:
         return () if coefficients is None else self._by_branch(coefficients[..., None])

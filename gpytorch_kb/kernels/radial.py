@@ -110,6 +110,7 @@ class _RadialPair:
 
     def _ridge(self, columns: tuple[int, ...]) -> Tensor:
         ridge, own = self.factor.ridge, self.factor.columns
+        assert ridge is not None
         return ridge if len(columns) == len(own) else ridge[..., [*map(own.index, columns)]]
 
     def slopes(self, wrt: Wrt, columns: tuple[int, ...]) -> Tensor:

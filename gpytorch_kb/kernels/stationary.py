@@ -120,7 +120,7 @@ class Multiquadric(Stationary):
         return self.offsets(x, pin).mT, correlations.mT, (terms * terms.new_tensor([2.0, 1.0])).mT
 
     def given_site(self, x1: Side, x2: Side, pin: Pin, diag: bool) -> Tensor | None:
-        """With k = k(a - b) and w = k(a) k(b), k - w is (2 a b + a^2 b^2) k^2 w^2 / (k + w), in which nothing cancels."""
+        """With k = k(a - b) and w = k(a) k(b), k - w is (2 a b + a^2 b^2) k^2 w^2 / (k + w). Nothing cancels."""
         if diag or len(pin.columns) > 1 or self.offsets(x1, pin).numel() * x2.points.shape[-2] < LARGE:
             return None
         correlations, terms = self._near_site(x1, pin)

@@ -56,7 +56,7 @@ def _stacked_kernels(members: Sequence[Member]) -> Kernel:
 
 
 def stacked(members: Sequence[Member]) -> Member:
-    """One of the `batches`, in its order. Calibrations and weights are left to the caller. One member stays as it is."""
+    """One of the `batches`, in its order. Calibrations and weights are left to the caller. One stays as it is."""
     if len(members) == 1:
         return members[0]
     examples = {part.slot: part for member in members for part in member.parts if part is not member.kernel}

@@ -1,4 +1,4 @@
-"""Some outputs' members, conditioned in batches, with their weights. One output is the case with no dimension for it."""
+"""Some outputs' members, conditioned in batches, with their weights. One output needs no dimension of its own."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ class Kernel(Part):
 
     def batch_key(self, data: TrainingData) -> Hashable:
         """A reduction of the slopes needs a batch with one kind of kernel."""
-        return None if data.observations.span is None else type(self)
+        return None if data.observations.span is None else self.saved_as
 
     @property
     def rank(self) -> int:

@@ -1,6 +1,6 @@
 """Priors on the `... x size` numbers z that a search moves. Each gives minus twice its log-density."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ from torch import Tensor
 from gpytorch_kb.kernels.rows import square
 
 
-class StudentT(NamedTuple):
+@dataclass(frozen=True)
+class StudentT:
     """Most entries are near zero, and a few may be far from it."""
 
     degrees_of_freedom: float
@@ -20,14 +21,16 @@ class StudentT(NamedTuple):
         )
 
 
-class Normal(NamedTuple):
+@dataclass(frozen=True)
+class Normal:
     scale: float
 
     def __call__(self, z: Tensor) -> Tensor:
         return square(z / self.scale).sum(-1)
 
 
-class AboutACommonValue(NamedTuple):
+@dataclass(frozen=True)
+class AboutACommonValue:
     """The entries scatter by 1 about a common value, which scatters by `spread` about `centre`."""
 
     centre: float
@@ -38,7 +41,8 @@ class AboutACommonValue(NamedTuple):
         return square((common.squeeze(-1) - self.centre) / self.spread) + square(z - common).sum(-1)
 
 
-class Exponential(NamedTuple):
+@dataclass(frozen=True)
+class Exponential:
     rate: float
 
     def __call__(self, z: Tensor) -> Tensor:

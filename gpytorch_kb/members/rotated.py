@@ -75,7 +75,7 @@ class Rotated(Multiquadric, saved_as="rotated_multiquadric"):
         return self.lengthscale_ranges(problem) | (sharpness if problem.learnt.shape else {})
 
     def batch_key(self, data: TrainingData) -> Hashable:
-        return type(self), self.rank
+        return self.saved_as, self.rank
 
     def factors(self, width: Tensor, fixed: Collection[int]) -> list[Factor]:
         lengthscale = torch.where(self.remainder > 0, self.remainder / self.sharpness[..., :1], self.lengthscale)

@@ -92,12 +92,12 @@ class FromFaces:
         return -row_kronecker([self.boundaries.limits.new_tensor([1.0, -1.0])] * len(self.columns))
 
     def _base(self, each: Jet, known: Jet) -> Jet:
-        if self.fade is None:
+        if (fade := self.fade) is None:
             return lambda wrt: known(wrt) @ self._signs
 
         def weights(wrt: Wrt) -> Tensor:
             kept = self._signs.new_tensor([column not in wrt for column in self.columns])
-            moved = self.fade * each(wrt) - kept
+            moved = fade * each(wrt) - kept
             pairs = torch.stack([kept.expand_as(moved), moved], -1)
             return row_kronecker(pairs.unbind(-2)) * -float(set(self.columns).issuperset(wrt))
 

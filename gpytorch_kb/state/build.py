@@ -34,7 +34,7 @@ def _outputs(Y: ArrayLike) -> tuple[int, Names]:
     """How many there are, and their names."""
     if names := column_names(Y):
         return len(names), names
-    shape = np.shape(Y[:1]) if isinstance(Y, list | tuple) else getattr(Y, "shape", ())
+    shape: Sequence[int] = np.shape(Y[:1]) if isinstance(Y, list | tuple) else getattr(Y, "shape", ())
     name = getattr(Y, "name", None)  # That of a series.
     return max(shape[1], 1) if len(shape) == 2 else 1, (name,) if name and isinstance(name, str) else None
 

@@ -116,8 +116,8 @@ def load(path: str | os.PathLike, boundaries: Iterable[Any], trend: Any, build_k
     runs = Runs(**content["runs"], derivatives=tuple(Derivatives(**record) for record in content["derivatives"]))
     names, output_names, dim = content["names"], content["output names"], runs.X.shape[1]
     bounds, remedy = content["groups"][0]["scales"]["bounds"], "Pass the same boundaries to load."
-    given = resolve_boundaries(boundaries, dim, names)
-    given = signature.recognise(given, content["boundaries"], bounds, "The model", remedy, rebuild=True)
+    passed = resolve_boundaries(boundaries, dim, names)
+    given = signature.recognise(passed, content["boundaries"], bounds, "The model", remedy, rebuild=True)
     known = [ForOutputs(each, runs.Y.shape[1], output_names) for each in resolve_boundaries(given, dim, names)]
     options = content["arguments"] | {"trend": _recognise_trend(trend, content["trend"], bounds)}
     spec = Spec(

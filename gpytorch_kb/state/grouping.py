@@ -25,7 +25,7 @@ def _cannot_share(spec: Spec, covers: np.ndarray) -> np.ndarray:
             f"Stated noise, a boundary's error or a kernel of your own makes each output need its own fit, and "
             f"{apart.sum():,} are past the limit of {MOST_APART}. Leave those out: noise is then inferred."
         )
-    return apart
+    return np.asarray(apart)
 
 
 def grouped(runs: Runs, spec: Spec) -> list[Group]:

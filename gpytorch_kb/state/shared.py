@@ -150,7 +150,8 @@ class SharedGroup(Group):
         return [self._with_kept_weights(batch.served(members)[0]) for batch in batches]
 
     def within(self, places: np.ndarray, runs: Runs, spec: Spec, served: Sequence[Served]) -> Self:
-        outputs, lead, data, weights = places[self.outputs], int(places[self.lead]), self.data, {}
+        outputs, lead, data = places[self.outputs], int(places[self.lead]), self.data
+        weights: dict[int, Tensor] = {}
         for old, ensemble, _ in served:
             weights |= {int(places[old[row]]): ensemble.weights[row] for row in np.flatnonzero(places[old] >= 0)}
         if lead < 0:  # The members keep the scales of the output that they were pooled for.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gpytorch_kb import tuning
+from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.boundaries.outputs import ForOutputs
-from gpytorch_kb.boundaries.samples import Knowledge
 from gpytorch_kb.data.observations import RESOLUTION
 from gpytorch_kb.data.reading import FURTHER, Columns, Tables, read_runs
 from gpytorch_kb.data.runs import Runs
@@ -97,7 +97,7 @@ class State:
         return torch.stack(torch.cat([group.data.scales.bounds for group in self.groups]).aminmax(dim=0))
 
     @property
-    def boundaries(self) -> tuple[Knowledge, ...]:
+    def boundaries(self) -> tuple[KnownBoundary | BoundarySamples, ...]:
         return tuple(each.known for each in self.spec.known)
 
     def hyperparameters(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gpytorch
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +24,7 @@ Fingerprint = list[object]
 class UsersKernel(nn.Module):
     """A kernel that the user built. It holds its own parameters, and stands in for the `Kernel` of one member."""
 
-    kernel: nn.Module
+    kernel: gpytorch.kernels.Kernel
     separate: bool
     """Whether each column has a factor of its own."""
     sets_variance: bool
