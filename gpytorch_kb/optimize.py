@@ -87,8 +87,8 @@ class _Progress:
 def minimize(
     losses: Callable[[Tensor, list[int]], Tensor],
     starts: Tensor,
-    lower: Any,
-    upper: Any,
+    lower: np.ndarray | float,
+    upper: np.ndarray | float,
     evaluations: int,
     tolerance: float,
     review: tuple[int, Callable[[Tensor, list[float]], Collection[int]]] | None = None,

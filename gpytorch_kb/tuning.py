@@ -42,7 +42,7 @@ SCARCE_ROWS = 12
 SAMPLES_WORTH = 0.3
 """All the `BoundarySamples` together steer a fit as much as this share of the runs. More fits the face, not the box."""
 BATCH_ENTRIES = 2_000_000
-"""Members times rows squared. A larger batch saves no time, since the linear algebra then dominates, and takes memory."""
+"""Members times rows squared. A larger batch saves no time, as the linear algebra then dominates, and takes memory."""
 TILE = 300
 """Covariance tiles of this side stay in the cache."""
 
@@ -69,6 +69,8 @@ LEFT_OUT_SHARE = 1 / 3
 """The power of the leave-one-out error in a score. It is noisier than a member's own variance, but cannot flatter."""
 WITNESSES, WITNESS_ERRORS = 3, 2.5
 """A map is marked down if it lies this many of their errors from each of the best others. Less loses its gains."""
+WILD = 0.1
+"""Nor is it marked down within this share of the output's spread of one. Less takes weight from accurate maps."""
 OUTCLASSED = 20.0
 """A member whose error is this many times a map's is no witness against it. Beside a pole, they are all wrong."""
 MOST_MISS = 1e-3
@@ -155,7 +157,7 @@ LEAST_SHARED_GAIN = 0.01
 """In the outputs' mean log score, for one more member to be kept."""
 TRIAL_OUTPUTS = 128
 """The outputs on which those members are chosen."""
-SHARED_PROBES, SHARED_PROBES_TOLERANCE = 32, 8.0
+SHARED_PROBES, SHARED_PROBES_TOLERANCE = 32, 50.0
 """Shared members are compared at the first probes, unless all of them show a squared error this many times larger."""
 NEAR_OUTPUTS = 0.15
 """Scores are smoothed over about this share of the outputs. Less gives kinks in curves, and more blurs a front."""

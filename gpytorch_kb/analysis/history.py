@@ -53,12 +53,12 @@ class _Wave:
                 f"nth={self.nth} forgives {self.nth - 1} of a wave's outputs, but only {len(self.used)} of this "
                 "model's were observed, so it could rule out nothing. Give the wave more outputs, as in a ModelListGP."
             )
-        self.columns: Any = slice(None)
+        self.columns: slice | Tensor | list[int] = slice(None)
         own = [places[k] for k in self.used]
         self.observed, variance = match.observed[own].to(like), match.variance
         noise = self.outputs.noise()[self.used] if match.simulator_noise else like.new_zeros(len(own))
         self.stddev = ((variance.diagonal() if variance.ndim == 2 else variance)[own].to(like) + noise).sqrt()
-        self.covariance: Any = None
+        self.covariance: Tensor | None = None
         if variance.ndim == 2 and len(own) > self.nth:
             self.covariance = variance[own][:, own].to(like) + noise.diag()
 
@@ -72,6 +72,7 @@ class _Wave:
 
     def _joint(self, gaps: Tensor, stddev: Tensor) -> Tensor:
         """The Mahalanobis distance of all but the forgiven outputs, as a normal score by Wilson and Hilferty's rule."""
+        assert self.covariance is not None
         count = len(self.used)
         # However the emulator's errors are correlated, their covariance is below k times its diagonal.
         total = self.covariance + torch.diag_embed(count * stddev.square() + 1e-10 * self.stddev.square())

@@ -29,9 +29,9 @@ def without(wrt: Wrt, taken: Wrt) -> Wrt:
 class Known:
     """What a set of boundaries gives at the projections of some points. It calls them once for each derivative."""
 
-    def __init__(self, boundaries: "BoundarySet", X: Tensor, **options: Any) -> None:
+    def __init__(self, boundaries: "BoundarySet", X: Tensor, limits: Tensor | None, remember: bool) -> None:
         self.boundaries = boundaries
-        self.values = Remembered(partial(boundaries.known, X, **options))
+        self.values = Remembered(partial(boundaries.known, X, limits=limits, remember=remember))
         self.memo: dict[Hashable, Any] = {}
         """Whatever else has been found out about the points."""
         self._last: tuple[object, bool, Jet] | None = None
@@ -106,9 +106,11 @@ class BoundarySet:
         joined = torch.cat([own, *values])
         return (joined if (np.diff(order) > 0).all() else joined[order]).movedim(0, -1)
 
-    def jet(self, X: Tensor, present: Known | None = None, **options: Any) -> Known:
+    def jet(
+        self, X: Tensor, present: Known | None = None, limits: Tensor | None = None, remember: bool = False
+    ) -> Known:
         """`present`, if it is of these boundaries."""
-        return present if present and present.boundaries is self else Known(self, X, **options)
+        return present if present and present.boundaries is self else Known(self, X, limits, remember)
 
     @lazy
     def firmer(self) -> list["BoundarySet"]:

@@ -53,6 +53,8 @@ def least_scores(means: Tensor, scores: Tensor) -> Tensor:
     """
     distances = torch.cdist(means, means, compute_mode="donot_use_mm_for_euclid_dist") / means.shape[-1] ** 0.5
     unexplained = (distances - tuning.WITNESS_ERRORS * scores.sqrt().unsqueeze(-2)).relu().nan_to_num(torch.inf)
+    is_wild = distances > tuning.WILD * means.std(-1, correction=0).unsqueeze(-2)
+    unexplained = unexplained.where(is_wild | distances.isnan(), 0.0)
     is_witness = (scores.argsort(-1).argsort(-1) <= tuning.WITNESSES) & scores.isfinite()
     is_other = ~torch.eye(scores.shape[-1], dtype=torch.bool, device=scores.device)
     is_rival = scores.unsqueeze(-2) < tuning.OUTCLASSED**2 * scores.unsqueeze(-1)

@@ -136,4 +136,4 @@ def read_kernel(
         lengthscale = spread_out(leaf.lengthscale, own, dim, 1.0) * (1 if units is None else units.x_scale.abs())
         build = Gaussian if type(leaf) is RBFKernel else partial(Matern, nu=leaf.nu)
         factors.append(build(sorted(own), lengthscale))
-    return Prior.of(factors, scale).warped(warp)
+    return Prior.of(factors, scale, warp)

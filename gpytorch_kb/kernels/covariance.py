@@ -226,10 +226,10 @@ def _round_off(product: Product, segment: Segment) -> Tensor:
 
 def _tile(pair: SlopedPair, first: Segment, second: Segment, scale: Tensor | None, diag: bool) -> Tensor:
     """For one derivative at each side, by the chain rule through any warp."""
-    if first.warped is None:
+    if first.warped is None or second.warped is None:
         tile = pair(first.wrt, second.wrt)
         return tile if scale is None else tile * (scale[..., None] if diag else scale[..., None, None])
-    terms, rights = [], _right_terms(second, scale, diag)
+    terms, rights = [], _right_terms(second.warped.terms(second.wrt), scale, diag)
     for wrt1, left in first.warped.terms(first.wrt):
         row = reduce(add, [pair(wrt1, wrt2) * right for wrt2, right in rights])
         left = left if diag else left.unsqueeze(-1)
@@ -237,7 +237,6 @@ def _tile(pair: SlopedPair, first: Segment, second: Segment, scale: Tensor | Non
     return reduce(add, terms)
 
 
-def _right_terms(segment: Segment, scale: Tensor | None, diag: bool) -> list[tuple[Wrt, Tensor]]:
-    terms = segment.warped.terms(segment.wrt)
+def _right_terms(terms: list[tuple[Wrt, Tensor]], scale: Tensor | None, diag: bool) -> list[tuple[Wrt, Tensor]]:
     terms = terms if scale is None else [(wrt, right * scale[..., None]) for wrt, right in terms]
     return terms if diag else [(wrt, right.unsqueeze(-2)) for wrt, right in terms]

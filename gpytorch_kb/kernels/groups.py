@@ -7,7 +7,6 @@ update on that grid is all that is needed. docs/mathematics.md has the formula.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,16 +17,19 @@ from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.kernels.rows import Pair, Side, inner, once_per_side, pad_one, restrict, row_kronecker
 from gpytorch_kb.kernels.sites import Sites
 
+Term = Tensor | float
+"""A factor that is not a tensor is 1."""
 
-def _sum_of_products(terms: list[tuple[Any, Any]]) -> Any:
-    """In few passes. A factor that is not a tensor is 1, and None stands for zero."""
-    found = None
+
+def _sum_of_products(terms: list[tuple[Term, Term]]) -> Term | None:
+    """In few passes. None stands for zero."""
+    found: Term | None = None
     for left, right in terms:
-        if isinstance(left, float) or isinstance(right, float):
-            term = right if isinstance(left, float) else left
-            found = term if found is None else found + term
+        if isinstance(left, Tensor) and isinstance(right, Tensor) and isinstance(found, Tensor):
+            found = torch.addcmul(found, left, right)
         else:
-            found = left * right if found is None else torch.addcmul(found, left, right)
+            term = right if isinstance(left, float) else left if isinstance(right, float) else left * right
+            found = term if found is None else found + term
     return found
 
 
@@ -101,7 +103,7 @@ class GroupAlgebra:
                         known[tuple(takes[number].get(g, slice(None)) for g in grid)] = True
                     return None if known.all() else unexplained(grid, known.ravel()) if grid else 1.0
                 others = tuple(number for number in alive if b not in takes[number])
-                terms: list[Any] = [(residuals[b](*own[b]), leaves(b + 1, others, grid))]
+                terms: list[tuple[Term, Term | None]] = [(residuals[b](*own[b]), leaves(b + 1, others, grid))]
                 if others == alive or len(self.sites[b].orders) == 1:  # The span factors out of the grid.
                     terms.append((span(b), leaves(b + 1, alive, grid)))
                 else:

@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from functools import cache
 from typing import Any
@@ -69,7 +69,7 @@ class _RadialPair:
         self.e = (
             x1.points.new_zeros(x1.points.shape[:-1]) if self.still else factor.exponent(x1, x2, factor.columns, diag)
         )
-        self._found: dict[Any, Tensor] = {}
+        self._found: dict[Hashable, Tensor] = {}
 
     @lazy
     def _sides(self) -> tuple[Tensor, Tensor]:
@@ -170,9 +170,10 @@ def _matern_terms(order: int) -> dict[int, Fraction]:
     """The coefficient of each power of r in the profile's derivative, over exp(-r)."""
     if not order:
         return {0: Fraction(1), 1: Fraction(1), 2: Fraction(1, 3)}
-    terms: Any = Counter()
+    terms = defaultdict[int, Fraction](Fraction)
     for power, coefficient in _matern_terms(order - 1).items():  # d/de is -5/r d/dr.
-        terms.update({power - 2: -5 * power * coefficient, power - 1: 5 * coefficient})
+        terms[power - 2] -= 5 * power * coefficient
+        terms[power - 1] += 5 * coefficient
     return {power: coefficient for power, coefficient in terms.items() if coefficient}
 
 

@@ -1,8 +1,10 @@
 """Rows of a covariance matrix. Each is a derivative of the simulator at a point."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,21 +12,25 @@ from torch import Tensor
 
 from gpytorch_kb.inputs import Wrt, across
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    from gpytorch_kb.boundaries.projected import Known
+    from gpytorch_kb.kernels.warp import Warped
+
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
 class Side:
     """The `... x n x d` points on one side of a covariance. It keeps what depends on them alone."""
 
     def __init__(self, points: Tensor) -> None:
-        self.points, self.found = points, dict[Any, Any]()
+        self.points, self.found = points, dict[Hashable, object]()
 
 
 def once_per_side(method: Method) -> Method:
     """So the mean, the variance and the covariance share their work, and a posterior never repeats that on its runs."""
 
     @wraps(method)
-    def remembered(self: Any, side: Side, *args: Any) -> Any:
+    def remembered(self: Hashable, side: Side, *args: Hashable) -> object:
         if (key := (method.__name__, self, torch.is_grad_enabled(), *args)) not in side.found:
             side.found[key] = method(self, side, *args)
         return side.found[key]
@@ -40,14 +46,19 @@ class Segment(NamedTuple):
 
     points: Tensor
     wrt: Wrt = ()
-    known: Any = None
+    known: Known | None = None
     """The jet of the boundaries' values at the points' projections, for a caller that shares or keeps them."""
-    warped: Any = None
+    warped: Warped | None = None
     """The points after a kernel's warp, once that kernel has located them."""
-    side: Any = None
+    located: Side | None = None
     """The points that the kernel's factors see, likewise."""
-    along: Any = None
+    along: Tensor | None = None
     """For slopes across `c` columns: `... x c x r` directions, whose `r` slopes a kernel is to take instead."""
+
+    @property
+    def side(self) -> Side:
+        assert self.located is not None, "A kernel must locate the rows first."
+        return self.located
 
     @property
     def size(self) -> int:

@@ -55,7 +55,7 @@ class SlopeTiles:
 
     def _common(self, first: Tensor | None, second: Segment) -> Tensor | None:
         """The scale, and under a warp the `first` side's coefficients and the second's amplitudes."""
-        if first is None:
+        if first is None or second.warped is None:
             return self.scale
         common = self._sides(first[..., None], 0) * self._sides(second.warped.terms(())[0][1][..., None], 1)
         return common if self.scale is None else common * self.scale
@@ -79,7 +79,7 @@ class SlopeTiles:
     def curvature(self, first: Segment, second: Segment) -> Curvature:
         columns = across(second.wrt)
         unwarped = self.pair.curvature(columns)
-        if first.warped is None:
+        if first.warped is None or second.warped is None:
             return unwarped if self.scale is None else unwarped.times(self.scale)
         common = self._common(first.warped.terms(())[0][1], second)
         assert common is not None

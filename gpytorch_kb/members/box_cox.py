@@ -151,9 +151,8 @@ def _known(problem: Problem, rows: Observations) -> tuple[Tensor, Tensor]:
     """The `... x n x J` values at the projections of the runs and the probes, and those on the edges."""
     layout, probes = problem.data.layout, problem.probes[0]
     if layout.boundaries and layout.level is None:
-        return join(
-            [segment.known.values(())[..., 1:] for segment in (rows.rows[0], probes)], -2
-        ), problem.values_on_edges
+        jets = [problem.data.boundaries.jet(segment.points, segment.known) for segment in (rows.rows[0], probes)]
+        return join([jet.values(())[..., 1:] for jet in jets], -2), problem.values_on_edges
     return problem.data.samples.levels[None, :1], probes.points.new_empty(0)
 
 

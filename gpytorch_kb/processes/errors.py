@@ -102,7 +102,7 @@ def _smooth(boundary: KnownBoundary, lengthscale: Tensor, warp: Warp | None) -> 
     lengthscale = lengthscale * lengthscale.new_tensor([ACROSS if c in boundary.fixed else 1 for c in range(dim)])
     moment = math.prod(math.prod(range(1, 2 * boundary.wrt.count(column), 2)) for column in boundary.fixed)
     scale = lengthscale[..., 0, list(boundary.wrt)].prod(-1).square() / moment
-    return Prior.of([Gaussian(range(dim), lengthscale)], scale, Trend(lengthscale.new_zeros(())), warp)
+    return Prior.of([Gaussian(range(dim), lengthscale)], scale, warp).with_trend(Trend(lengthscale.new_zeros(())))
 
 
 def discrepancies(
@@ -116,7 +116,7 @@ def discrepancies(
         )
         if firmer.layout.boundaries:
             factors = [Gaussian(range(boundaries.dim), FENCE * sizes.unit)]
-            fence = Prior.of(factors, None, Trend(variance.new_zeros(()), 0), warp).on_boundaries(firmer)
+            fence = Prior.of(factors, None, warp).with_trend(Trend(variance.new_zeros(()), 0)).on_boundaries(firmer)
             amplitudes.append(partial(_fenced, fence))
         if boundary.error:
             source = _smooth(boundary, sizes.lengthscale(boundary), warp)

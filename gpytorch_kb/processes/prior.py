@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -27,9 +27,9 @@ from gpytorch_kb.processes.trend import Trend
 FEATURES = 1024
 
 
-def with_known(rows: Rows, boundaries: BoundarySet, **options: Any) -> Rows:
+def with_known(rows: Rows, boundaries: BoundarySet) -> Rows:
     """The rows with jets of the boundaries' values, so that several processes, or steps of a fit, can share them."""
-    jets = {segment.points: boundaries.jet(segment.points, segment.known, **options) for segment in rows}
+    jets = {segment.points: boundaries.jet(segment.points, segment.known) for segment in rows}
     return [s if s.known is jets[s.points] else s._replace(known=jets[s.points]) for s in rows]
 
 
@@ -60,8 +60,8 @@ class Prior(Process):
     sites_of: SitesOf = exact_sites
 
     @classmethod
-    def of(cls, factors: Sequence[Factor], *fields: Any) -> Prior:
-        return cls([Branch(factors)], *fields)
+    def of(cls, factors: Sequence[Factor], scale: Tensor | None = None, warp: Warp | None = None) -> Prior:
+        return cls([Branch(factors)], scale, warp=warp)
 
     @property
     def factors(self) -> Sequence[Factor]:

@@ -43,12 +43,12 @@ class Surrogate(KnownFunction):
     def _within(self, points: Tensor, wrt: Wrt) -> Segment:
         return Segment(points[..., self.free].to(self.group.data.runs.X), tuple(map(self.free.index, wrt)))
 
-    def __call__(self, X: Tensor, wrt: Wrt, *args: Any, **options: Any) -> Tensor:
+    def __call__(self, X: Tensor, wrt: Wrt, *args: object, **options: object) -> Tensor:
         return self.process.at([self._within(X, wrt)]).mean.to(X)
 
     def _moments(self, segment: Segment, apart: bool) -> Moments:
         """`apart` makes each point a batch of its own."""
-        if (key := (self, segment.wrt, apart)) not in (memo := segment.known.memo):
+        if (key := (self, segment.wrt, apart)) not in (memo := segment.known.memo if segment.known else {}):
             points = segment.points[..., None, :] if apart else segment.points
             memo[key] = self.process.at([self._within(points, segment.wrt)])
         return memo[key]
@@ -59,7 +59,7 @@ class Surrogate(KnownFunction):
         same = first.known is second.known
         if diag and same and first.wrt == second.wrt:
             return self._moments(first, False).variance.to(first.points)
-        memo = first.known.memo if same else {}  # Every step of a fit asks for the runs' own.
+        memo = first.known.memo if same and first.known else {}  # Every step of a fit asks for the runs' own.
         if (key := (self, first.wrt, second.wrt, diag)) not in memo:
             left, right = self._moments(first, diag), self._moments(second, diag)
             tile = left.joint_covariance() if left is right else left.covariance(right)
@@ -72,11 +72,11 @@ class Surrogate(KnownFunction):
     def deviations(self, shape: torch.Size) -> Paths:
         draw = self.process.deviations(shape)
 
-        def one(points: Tensor, wrt: Wrt, *_: Any) -> Tensor:
+        def one(points: Tensor, wrt: Wrt) -> Tensor:
             along = set(self.free).issuperset(wrt)
             return along * draw([self._within(points, wrt * along)]).to(points)
 
-        return lambda rows: join([one(*segment) for segment in rows], -1, 1)
+        return lambda rows: join([one(segment.points, segment.wrt) for segment in rows], -1, 1)
 
 
 def _on_face(other: KnownBoundary, face: KnownBoundary, free: list[int], box: Tensor, points: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _on_face(other: KnownBoundary, face: KnownBoundary, free: list[int], box: Te
     return known_on(other, face.project(full), (), box)
 
 
-def _edges(face: KnownBoundary, others: Sequence[Any], free: list[int], box: Tensor) -> list[KnownBoundary]:
+def _edges(face: KnownBoundary, others: Sequence[KnownBoundary], free: list[int], box: Tensor) -> list[KnownBoundary]:
     """Where boundaries that have no error cross the face, in its own columns."""
     crossing = [b for b in others if not (b.error or face.error) and b.fixed.keys().isdisjoint(face.fixed)]
     return [

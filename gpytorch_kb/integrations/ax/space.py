@@ -79,7 +79,8 @@ class Space:
     def rows(self, X: Tensor, at: dict[str, float] | None = None) -> Tensor:
         """The full rows for `m` points of the model, with some parameters moved `at` given values."""
         columns = {name: self._from_model(name, x) for name, x in zip(self.tuned, X.T, strict=True)}
-        columns |= {name: X.new_full(X.shape[:1], value) for name, value in (self.fixed | (at or {})).items()}
+        constant: dict[str, Any] = self.fixed | (at or {})
+        columns |= {name: X.new_full(X.shape[:1], value) for name, value in constant.items()}
         for name, parameter in self.parameters.items():
             if isinstance(parameter, DerivedParameter):
                 terms = [weight * columns[source] for source, weight in parameter.parameter_names_to_weights.items()]
