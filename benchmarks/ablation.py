@@ -18,17 +18,27 @@ from suites import DATA_FOLDER, SUITES, has_real_outputs
 from timing import header, row
 from trials import median_error, one_thread, score
 
-from gpytorch_kb.fitting import calibration, pool, search
+from gpytorch_kb import tuning
+from gpytorch_kb.fitting.recipes import RECIPES
 
 
 def without_member(name):
-    return patch.dict(pool.RECIPES, {key: own for key, own in pool.RECIPES.items() if key != name}, clear=True)
+    return patch.dict(RECIPES, {key: own for key, own in RECIPES.items() if key != name}, clear=True)
 
 
-PATCHES = {f'The member "{name}"': partial(without_member, name) for name in pool.RECIPES if "rotated" not in name} | {
-    "The allowance for tuning": partial(patch.object, calibration, "optimism", lambda unknowns, rows: 1.0),
-    "Leave-one-out in the weights": partial(patch.object, search, "CHECKED_SHARE", 0),
+NUMBERS = {
+    "The allowance for tuning": {"OPTIMISM": 0},
+    "Leave-one-out in the weights": {"LEFT_OUT_SHARE": 0},
+    "The fourth member": {"MOST_MEMBERS": 3},
+    "The review's patience: 6 evaluations for 12": {"AVERAGED": tuning.AVERAGED._replace(review=6)},
+    "The last 10 evaluations": {"AVERAGED": tuning.AVERAGED._replace(evaluations=25)},
+    "Shorter starting lengthscales": {"MOST_STARTS": 1},
+    "The least rows for a plane": {"ROWS_PER_COEFFICIENT": 1},
+    "Logging inputs over decades": {"LOG_ODDS_OF_LOG_INPUT": 1e9},
+    "Marking down missed runs and wild maps": {"MOST_MISS": 1e9, "WILD": 1e9},
 }
+PATCHES = {f'The member "{name}"': partial(without_member, name) for name in RECIPES if "rotated" not in name}
+PATCHES |= {part: partial(patch.multiple, tuning, **numbers) for part, numbers in NUMBERS.items()}
 OPTIONS = {
     "Averaging": {"average": False},
     "Maps of the output": {"log_output": False},

@@ -42,7 +42,7 @@ def _guide(found):
 def _fitting(found):
     leader = str(found["model"]).splitlines()[1]
     assert "log output" in leader and "departure from the boundary" in leader
-    assert 10 * found["errors"][0] < found["errors"][1]
+    assert found["errors"][0] < 0.001 and 0.1 < found["errors"][1] < 0.3
 
 
 def _outputs(found):

@@ -165,7 +165,7 @@ def sequential_design(
             if ledger.secure():
                 raise
             kept = len(ledger.having("value"))
-            warnings.warn(f"Stopped by {reason!r}. The model has the {kept} runs that finished.", stacklevel=2)
+            warnings.warn(f"Stopped by {reason!r}. The {kept} runs that finished are kept.", stacklevel=2)
         hint = "" if ledger.having("value") else " None succeeded: the simulator gets each run as a (1, d) tensor."
         for entry in ledger.having("failure"):
             warnings.warn(f"The run at {entry['x']} failed, and was left out. {entry['failure']}{hint}", stacklevel=2)

@@ -239,6 +239,7 @@ class Reports:
         lines = [f"{'output':<14}{'RMSE':>10}{'spread':>10}{'coverage':>10}  verdict"]
         each = {column_label(k, self.names, "y"): (self._report(k), spreads[k]) for k in shown.sort().values.tolist()}
         for label, (report, spread) in (*each.items(), ("all", (self.pooled, spreads.square().nanmean().sqrt()))):
-            verdict = report.verdict.partition(":")[0].rstrip(".")
+            verdict = f"Overconfident: {fault}" if (fault := report._overconfidence()) else report.verdict.split(":")[0]
             lines.append(f"{label:<14}{report.rmse:>10.3g}{spread:>10.3g}{report.coverage:>10.0%}  {verdict}")
-        return "\n".join([f"The {SHOWN} least accurate of {len(self):,} outputs:"] * (len(self) > SHOWN) + lines)
+        title = f"The {SHOWN} least accurate of {len(self):,} outputs, for their spread:"
+        return "\n".join([title, *lines] if len(self) > SHOWN else lines)

@@ -82,7 +82,7 @@ class Conditioned:
         return _LatentRows(values, noise, resolution, member.shared_errors(rows, gains, self.factor), suits)
 
     def would_suit(self, rows: Observations) -> bool:
-        return bool(self._latent_rows(rows).suits.all())
+        return not len(rows) or bool(self._latent_rows(rows).suits.all())
 
     def is_misled_by(self, rows: Observations, earlier: Observations) -> Tensor:
         """`...` flags: whether its map takes one of these further values, ordinary as it is, far from the others."""

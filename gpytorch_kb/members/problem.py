@@ -170,7 +170,7 @@ class Problem:
             )
         return ValueError(
             f'log_output=True {reason}. Build the model with log_output="auto", which transforms only where it can. '
-            "With that model, sequential_design resumes from the same checkpoint."
+            "With that model, sequential_design resumes from its checkpoint."
         )
 
     @lazy

@@ -19,8 +19,8 @@ from gpytorch_kb.processes.process import Moments
 class OutputTransform(Part):
     """T increases, and has a slope of about 1 at a typical value, so that variances keep their units.
 
-    A new one needs `start`, `neutral`, `origin`, `transformed` and `restored`. Its `... x 1` numbers broadcast against
-    the `... x n` values.
+    A new one needs `start`, `neutral`, `origin`, `transformed`, `restored` and `for_outputs`. Its `... x 1` numbers
+    broadcast against the `... x n` values.
     """
 
     slot = "transform"
@@ -49,8 +49,15 @@ class OutputTransform(Part):
         return self.forward(values)(0).isfinite().all(-1)
 
     def for_outputs(self, problem: Problem, rows: Observations) -> tuple[Self, Tensor | bool]:
-        """With its constants set for each of `k` other outputs, and which of them it suits. `rows` is `k x 1 x N`."""
-        return self, True
+        """With its constants set for each of `k` other outputs, and which of them it suits. `rows` is `k x 1 x N`.
+
+        Its present numbers may come from any output. Those in an output's units need that unit as a field too.
+        """
+        raise NotImplementedError
+
+    def neutral(self) -> Self:
+        """With numbers at which T is a straight line of slope 1."""
+        raise NotImplementedError
 
     def calibrated(self, at_probes: Moments, factor: Tensor | float) -> Self:
         """After the fit, given the simulator's moments over the box, whose variances are to be times `factor`."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpytorch_kb import tuning
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.data.suspects import warn_of_outliers
 from gpytorch_kb.data.training import TrainingData
@@ -113,6 +114,10 @@ class Group:
         """If its runs contradict each other or a boundary, and a fit can take that for noise, they are noisy."""
         member = self.stored.read()[0]
         may_be_noisy = self.stored.options.doubted.values and bool(member.kernel.lengthscale_ranges(self.problem))
+        if may_be_noisy and member.run_noise is not None:  # A gap that its noise cannot explain is looked at anew.
+            values, gaps = data.noise_on_boundaries
+            if (gaps.abs() > tuning.EXPLAINED_DEVIATIONS * member.run_noise.at(values, data.scales).sqrt()).any():
+                reconciled(data.with_noise(False), may_be_noisy)
         return replace(self, data=reconciled(data, may_be_noisy))
 
     def as_own(self, runs: Runs) -> Runs:

@@ -33,6 +33,14 @@ def test_a_gap_that_noise_cannot_explain_is_still_a_mistake(size, gap, stated):
         KnownBoundaryGP(torch.cat([X, ON_EDGE]), Y, [EDGE], bounds=BOX, train_Yvar=stated)
 
 
+def test_a_gross_gap_is_refused_by_a_model_that_has_noticed_noise():
+    X = points(30, 2)
+    model = KnownBoundaryGP(X, noisy(X), [EDGE], bounds=BOX).fit()
+    assert "noticed in the runs" in str(model)
+    with pytest.raises(ValueError, match="disagrees"):
+        model.condition_on_observations(ON_EDGE, function_b(ON_EDGE) + 5)
+
+
 def test_a_later_repeat_that_differs_is_noise():
     X = points(8, 2)
     model = KnownBoundaryGP(X, noisy(X, 0.05), bounds=BOX).fit().condition_on_observations(X[:2], noisy(X[:2], 0.05, 1))

@@ -126,7 +126,9 @@ def test_the_metrics_may_be_in_any_units():
         return objective_unit * ((x["a"] - 0.7) ** 2 + (x["b"] - 0.7) ** 2)
 
     client = study([A, B], {"y": KnownBoundary.from_frame({"a": 0.0}, distance)}, constraints=["c <= 0"])
-    trials = complete(client, lambda x: {"y": distance(x), "c": constraint_unit * (x["a"] + x["b"] - 1)}, 9).summarize()
+    with pytest.warns(UserWarning, match="'y' varies by under 1e-06.*10 decimals"):
+        complete(client, lambda x: {"y": distance(x), "c": constraint_unit * (x["a"] + x["b"] - 1)}, 9)
+    trials = client.summarize()
     assert trials.y[trials.a + trials.b < 1.01].min() < 0.09 * objective_unit
     close(client.predict([{"a": 0.0, "b": 0.5}])[0]["y"][0] / objective_unit, 0.53, 1e-9)
 

@@ -7,7 +7,7 @@ import torch
 from awkward import Awkward
 from helpers import close, coverage, points, unit_box
 
-from gpytorch_kb import KnownBoundaryGP
+from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.design import maximin_latin_hypercube, sequential_design
 
 CASES = int(os.environ.get("AWKWARD_CASES", 10))
@@ -77,6 +77,15 @@ def test_an_ordinary_later_run_keeps_the_hyperparameters():
     X, more = points(25, 3), points(3, 3, 1)
     model = KnownBoundaryGP(X, saturating(X), bounds=unit_box(3)).fit()
     assert str(model.condition_on_observations(more, saturating(more)).hyperparameters) == str(model.hyperparameters)
+
+
+def test_a_later_run_on_a_boundary_adds_nothing_to_a_mapped_model():
+    def positive(x):
+        return 1 + saturating(x) + x[:, 1]
+
+    X, face = points(15, 3), KnownBoundary({0: 0.0}, positive)
+    model, on = KnownBoundaryGP(X, positive(X), [face], log_output=True).fit(), face.project(X[:1])
+    close(model.condition_on_observations(on, positive(on)).predict(X / 2).mean, model.predict(X / 2).mean)
 
 
 def test_a_loop_that_meets_a_negative_value_says_which_and_how_to_go_on(tmp_path):

@@ -5,6 +5,7 @@ configured, and it hands the model the boundaries in the units that the model wi
 """
 
 import copy
+import warnings
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -20,6 +21,8 @@ from ax.storage.transform_registry import register_transform
 from gpytorch_kb.integrations.ax.label import Label, boundaries_of
 from gpytorch_kb.integrations.ax.space import Space
 from gpytorch_kb.model import KnownBoundaryGP
+
+LEAST_SAVED_SPREAD = 1e-6
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,12 @@ class NoteRawSpace(StandardizeY):
         super().__init__(search_space=search_space, experiment_data=experiment_data, adapter=adapter, config=config)
         self.Ystd = {metric: _scale(values) for metric, values in experiment_data.observation_data["mean"].items()}
         self.Ymean = dict.fromkeys(self.Ystd, 0.0)
+        for metric in (metric for metric, spread in self.Ystd.items() if spread < LEAST_SAVED_SPREAD):
+            warnings.warn(
+                f"The metric {metric!r} varies by under {LEAST_SAVED_SPREAD:g}, and Ax's save_to_json_file keeps only 10 "
+                "decimals. If you will save this study, report the metric in larger numbers.",
+                stacklevel=2,
+            )
         generator = adapter.generator
         if not isinstance(generator.surrogate_spec.model_configs[0].model_options.get("study"), Study):
             generator.surrogate_spec = copy.deepcopy(generator.surrogate_spec)  # The original is saved as text.
