@@ -75,8 +75,8 @@ class NoteRawSpace(StandardizeY):
         self.Ymean = dict.fromkeys(self.Ystd, 0.0)
         for metric in (metric for metric, spread in self.Ystd.items() if spread < LEAST_SAVED_SPREAD):
             warnings.warn(
-                f"The metric {metric!r} varies by under {LEAST_SAVED_SPREAD:g}, and Ax's save_to_json_file keeps only 10 "
-                "decimals. If you will save this study, report the metric in larger numbers.",
+                f"The metric {metric!r} varies by under {LEAST_SAVED_SPREAD:g}, and Ax's save_to_json_file keeps only "
+                "10 decimals. If you will save this study, report the metric in larger numbers.",
                 stacklevel=2,
             )
         generator = adapter.generator
