@@ -158,6 +158,6 @@ LEAST_SHARED_GAIN = 0.01
 TRIAL_OUTPUTS = 128
 """The outputs on which those members are chosen."""
 SHARED_PROBES, SHARED_PROBES_TOLERANCE = 32, 50.0
-"""Shared members are compared at the first probes, unless all of them show a squared error this many times larger."""
+"""Shared members are compared at the first probes, unless the rest and the edges show this many times the variance."""
 NEAR_OUTPUTS = 0.15
 """Scores are smoothed over about this share of the outputs. Less gives kinks in curves, and more blurs a front."""

@@ -89,13 +89,15 @@ def share(members: Sequence[Member], problem: Problem, rows: Observations) -> Sh
     sizes, calibrations = rows.values.abs().amax(-1), [member.calibration.variance_factor for member in members]
     floor, calibration = (RESOLUTION * sizes).square() + 1e-200, sizes.new_tensor(calibrations)
     factors = calibration * _ratios(members, conditioned, rows, floor)
-    conditioned, means, variances = at_probes(conditioned, problem.probes, factors)
+    conditioned, means, variances = at_probes(conditioned, problem.probes_and_edges, factors)
     risks = variances[..., : tuning.SHARED_PROBES].mean(-1)
     risks = risks.maximum(variances.mean(-1) / tuning.SHARED_PROBES_TOLERANCE) + calibration * floor
     left_out = calibration * (left_out_error(conditioned, rows).nan_to_num(1.0) + floor)
     spreads = rows.level.std(-1, correction=0) + tuning.MOST_MISS * sizes + 1e-200
     scores = score(risks, left_out, conditioned.largest_miss(rows) / spreads.nan_to_num(math.inf))
-    return Shared(conditioned, factors, scores.where(suits, torch.inf), means.expand(*scores.shape, -1))
+    return Shared(
+        conditioned, factors, scores.where(suits, torch.inf), means[..., : tuning.PROBES].expand(*scores.shape, -1)
+    )
 
 
 def share_all(members: Sequence[Member], problem: Problem, rows: Observations) -> tuple[list[list[int]], list[Shared]]:

@@ -16,7 +16,7 @@ from gpytorch_kb.lazy import lazy
 from gpytorch_kb.members.options import FitOptions, Learnt
 from gpytorch_kb.processes.prior import with_known
 
-EDGE_PROBES, EDGE_PUSH = 32, 4.0
+EDGE_PROBES, EDGE_PUSH, EDGE_MARGIN = 32, 4.0, 5e-4
 
 
 @dataclass(frozen=True)
@@ -121,12 +121,25 @@ class Problem:
         return torch.where(self.logged, (X / lower).log() / self.log_ratios, (X - lower) / (upper - lower))
 
     @lazy
-    def probes(self) -> Rows:
-        """Points that fill the box as the runs do."""
+    def _unit_probes(self) -> Tensor:
+        engine = SobolEngine(self.box.shape[1], scramble=True, seed=0)
+        return engine.draw(tuning.PROBES, dtype=torch.float64).to(self.box)
+
+    def _rows_at(self, unit: Tensor) -> Rows:
         lower, upper = self.box
-        unit = SobolEngine(len(lower), scramble=True, seed=0).draw(tuning.PROBES, dtype=torch.float64).to(lower)
         points = torch.where(self.logged, lower * (upper / lower) ** unit, lower.lerp(upper, unit))
         return with_known([Segment(points)], self.data.boundaries)
+
+    @lazy
+    def probes(self) -> Rows:
+        """Points that fill the box as the runs do."""
+        return self._rows_at(self._unit_probes)
+
+    @lazy
+    def probes_and_edges(self) -> Rows:
+        """The probes, then some more just inside the box's faces, where a strong warp may be wild in a thin layer."""
+        pushed = 0.5 + EDGE_PUSH * (self._unit_probes[:EDGE_PROBES] - 0.5)
+        return self._rows_at(torch.cat([self._unit_probes, pushed.clamp(EDGE_MARGIN, 1 - EDGE_MARGIN)]))
 
     @lazy
     def values_on_edges(self) -> Tensor:
