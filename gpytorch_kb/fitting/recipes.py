@@ -23,6 +23,7 @@ Step = type[Part] | tuple[type[Part], ...]
 RECIPES: dict[str, tuple[Step, ...]] = {
     "warped, with a plane": (Stretch, Growth, Plane, Ridged),
     "warped, transformed": (Stretch, Growth, BoxCox, Ridged),
+    "plain": (Ridged,),
     "transformed": (BoxCox, Ridged),
     "rough": (RadialMatern,),
     "additive": (Stretch, Plane, Additive),
