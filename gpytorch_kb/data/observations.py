@@ -82,11 +82,6 @@ class Observations:
     def has_outputs(self) -> bool:
         return self.values.ndim > 1
 
-    @lazy
-    def stated_noise(self) -> Tensor:
-        """The rows' variances, apart from any that is inferred."""
-        return self.variance.nan_to_num(0.0) + self.floor
-
     @property
     def layer(self) -> Tensor:
         """The order in which the rows are assimilated. Samples that share an error stay together."""

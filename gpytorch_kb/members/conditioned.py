@@ -73,7 +73,7 @@ class Conditioned:
             suits = suits if member.transform is None else suits & member.transform.suits(rows.level)
             if not suits.all():
                 values, gains = values.where(suits[..., None], 0.0), gains.where(suits[..., None], 1.0)
-        resolution = rows.floor
+        resolution = member.floor(self.data, rows)
         if rows.has_outputs:  # They can share a factorisation only if their noise is the same in the latent space.
             resolution = rows.floor * (member.variance.outputscale / self.data.scales.spread**2)
             noise = noise - rows.floor + resolution

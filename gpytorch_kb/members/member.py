@@ -9,7 +9,7 @@ from operator import mul
 import torch
 from torch import Tensor
 
-from gpytorch_kb.data.observations import Observations
+from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.kernels.product import SitesOf
 from gpytorch_kb.kernels.rows import Rows, as_pair, join
@@ -181,9 +181,16 @@ class Member:
         rows = data.observations if rows is None else rows
         return self.latent_rows(rows, rows.rows, self.output(data))[0]
 
+    def floor(self, data: TrainingData, rows: Observations) -> Tensor:
+        """The variance of an exact row. A map magnifies it without limit in a far tail, so there it is relative."""
+        if self.transform is None or rows.has_outputs:
+            return rows.floor
+        return rows.floor * (rows.level / (RESOLUTION * data.scales.spread)).square().clamp_max(1)
+
     def noise(self, data: TrainingData, rows: Observations) -> Tensor:
         """The `... x N` variances of the rows, in raw units."""
-        return sum((noise.of(rows, data.scales) for noise in self.noises), rows.stated_noise)
+        stated = rows.variance.nan_to_num(0.0) + self.floor(data, rows)
+        return sum((noise.of(rows, data.scales) for noise in self.noises), stated)
 
     def span(self, rows: Observations) -> Tensor | None:
         """`Observations.span`, if the slopes are exact and the other rows' errors independent."""
