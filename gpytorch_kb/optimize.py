@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Collection
-from functools import wraps
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -12,8 +12,6 @@ import torch
 from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
-
-from gpytorch_kb.lazy import lazy
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,34 +30,22 @@ def outside_inference_mode(function: Callable[Arguments, Result]) -> Callable[Ar
     return wrapped
 
 
-class _OneBlasThread:
-    """Holds OpenBLAS to one thread while any search runs, since its idle threads would spin on torch's cores.
-
-    The limit belongs to the process, so the first search to start sets it and the last to end lifts it.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._searches = 0
-
-    @lazy
-    def _libraries(self) -> ThreadpoolController:
-        return ThreadpoolController().select(internal_api="openblas")
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._searches:
-                self._limit = self._libraries.limit(limits=1)
-            self._searches += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._searches -= 1
-            if not self._searches:
-                self._limit.restore_original_limits()
+_BLAS_LOCK = threading.Lock()
 
 
-_ONE_BLAS_THREAD = _OneBlasThread()
+@cache
+def _openblas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")
+
+
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """OpenBLAS's idle threads would spin on torch's cores. The limit is the process's, so one search holds it."""
+    with contextlib.ExitStack() as stack:
+        if _BLAS_LOCK.acquire(blocking=False):
+            stack.callback(_BLAS_LOCK.release)
+            stack.enter_context(_openblas().limit(limits=1))
+        yield
 
 
 class _Converged(Exception):
@@ -129,6 +115,6 @@ def minimize(
 
     limits = np.stack([np.broadcast_to(limit, starts.shape[1]) for limit in (lower, upper)], 1).tolist()
     options: dict[str, Any] = {"maxcor": 30, "factr": 0, "pgtol": 1e-10, "pass_batch_indices": True}
-    with _ONE_BLAS_THREAD, contextlib.suppress(_Converged):
+    with _one_blas_thread(), contextlib.suppress(_Converged):
         fmin_l_bfgs_b_batched(values_and_gradients, starts.cpu().numpy(), limits, **options)
     return results()
