@@ -204,7 +204,7 @@ def test_a_snapshot_and_a_clone_work_beside_their_client(tmp_path):
     clone.set_generation_strategy(client._generation_strategy.clone_reset())
     for other in (Client.load_from_json_file(f"{tmp_path}/early"), complete(clone, metrics, 4)):
         close(on_the_edge(other), math.sin(1.5), 1e-9)
-        assert len(cross_validate(client._generation_strategy.adapter)) == 6
+        assert len(cross_validate(client._generation_strategy.adapter, folds=2)) == 6
 
 
 def test_a_derived_parameter_keeps_its_column():
