@@ -52,8 +52,8 @@ def measure(suite, name, part):
     with one_thread(), warnings.catch_warnings(action="ignore"), PATCHES.get(part, nullcontext)():
         case, fit = suite.load(name, DATA_FOLDER), partial(default_fit, **OPTIONS.get(part, {}))
         boundaries = case.boundaries if suite.with_boundaries else []
-        designs = case.designs[: 1 if len(suite.names) > 30 else None]  # A large suite needs no repeats.
-        errors, coverages, _, seconds = np.array([score(fit, runs, boundaries, case) for runs in designs]).T
+        designs = range(len(case.designs) if suite is SUITES["physical"] else 1)  # The larger suites need no repeats.
+        errors, coverages, _, seconds = np.array([score(fit, design, boundaries, case) for design in designs]).T
         return median_error(errors), np.median(coverages), np.median(seconds)
 
 

@@ -51,7 +51,7 @@ def half_of(samples, bounds):
 
 
 def variants(case, seed):
-    face, spread = case.boundaries[0], case.test[1].std()
+    face, spread = case.boundaries[0], case.tests[0][1].std()
     samples = face.sampled(case.bounds, 30 * (case.bounds.shape[1] - len(face.fixed)), seed)
     return {
         "exact": [face],
@@ -84,7 +84,7 @@ def measure(name, only):
                 if not only or label in ("exact", "none", *only):
                     model = KnownBoundaryGP(X, y, boundaries, bounds=case.bounds).fit()
                     lower, upper = (end.numpy() for end in model.predict(near).interval(0.95))
-                    error = relative_error(model.predict(case.test[0]).mean.numpy(), case.test[1])
+                    error = relative_error(model.predict(case.tests[0][0]).mean.numpy(), case.tests[0][1])
                     found.setdefault(label, []).append((error, np.mean((lower <= truth) & (truth <= upper))))
     return {label: np.median(results, 0) for label, results in found.items()}
 

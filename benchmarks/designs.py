@@ -41,7 +41,7 @@ def over_seeds(function, names):
 
 
 def _designs(name, seed):
-    problem, (points, truth) = PHYSICAL[name], physical_case(name, None).test
+    problem, (points, truth) = PHYSICAL[name], physical_case(name, None).tests[0]
     dim, known = problem.bounds.shape[1], {"boundaries": problem.boundaries, "bounds": problem.bounds}
     empty = KnownBoundaryGP(None, None, **known).fit()
     designs = maximin_latin_hypercube(problem.bounds, 10 * dim, seed), v_optimal(empty, 10 * dim, seed=seed)

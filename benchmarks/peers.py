@@ -56,6 +56,30 @@ def sparse_chaos(X, y):
     return lambda points: np.ravel(best.getMetaModel()(points))
 
 
+def on_difference(correlation, X, y, formula):
+    predict = scikit_learn(correlation, X, y - formula(X))
+    return lambda points: formula(points) + predict(points)
+
+
+def on_ratio(correlation, X, y, formula):
+    if not (y * formula(X) > 0).all():
+        return None
+    predict_log = scikit_learn(correlation, X, np.log(y / formula(X)))
+    return lambda points: formula(points) * np.exp(predict_log(points))
+
+
+def with_formula_as_input(correlation, X, y, formula):
+    least, most = formula(X).min(), formula(X).max()
+    if least == most:
+        return None
+
+    def widened(points):
+        return np.column_stack([points, (formula(points) - least) / (most - least)])
+
+    predict = scikit_learn(correlation, widened(X), y)
+    return lambda points: predict(widened(points))
+
+
 # The names are those of the recorded errors.
 PEERS = {
     "rbf": partial(scikit_learn, RBF),
@@ -64,3 +88,9 @@ PEERS = {
     "sparse_chaos": sparse_chaos,
     "botorch": botorch,
 }
+BY_HAND = {
+    f"{use}_{kernel}": partial(method, correlation)
+    for use, method in {"difference": on_difference, "ratio": on_ratio, "feature": with_formula_as_input}.items()
+    for kernel, correlation in {"rbf": RBF, "matern": partial(Matern, nu=2.5)}.items()
+}
+"""What a user does with a boundary's formula. These also take that, as a function of the points."""

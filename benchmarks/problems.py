@@ -1,7 +1,7 @@
 """Every simulator by name. `PHYSICAL` have a natural boundary, and `HELD_OUT` of those play no part in tuning."""
 
 import numpy as np
-from simulators import biology, chemistry, circuits, finance, heat_and_fluids, mechanics
+from simulators import biology, chemistry, circuits, earth, finance, heat_and_fluids, mechanics, physics, society
 from simulators.problem import Problem, from_numpy
 
 from gpytorch_kb.test_functions import Arabidopsis, Borehole, Toy2D, Toy3D
@@ -32,6 +32,7 @@ def wing_weight(X):
     return 0.036 * area**0.758 * fuel**0.0035 * pressure**0.006 * shape * (load * gross) ** 0.49 + area * paint
 
 
+HELD_OUT = {**earth.PROBLEMS, **physics.PROBLEMS, **society.PROBLEMS}
 PHYSICAL = {
     **biology.PROBLEMS,
     "Arabidopsis, 6 inputs": packaged(Arabidopsis()),
@@ -40,13 +41,8 @@ PHYSICAL = {
     **finance.PROBLEMS,
     **heat_and_fluids.PROBLEMS,
     **mechanics.PROBLEMS,
+    **HELD_OUT,
 }
-
-# Nine simulators keep the side they had when the set was smaller. Of the rest, by size, every fourth is held out.
-FIRST_TUNED = {"Arabidopsis, 6 inputs", "Black-Scholes call", "Epidemic", "Heston put", "Projectile"}
-FIRST_HELD_OUT = {"Battery", "Drug level", "Duffing spring", "Predator and prey"}
-BY_SIZE = sorted(PHYSICAL, key=lambda name: (PHYSICAL[name].bounds.shape[1], name))
-HELD_OUT = FIRST_HELD_OUT | set([name for name in BY_SIZE if name not in FIRST_TUNED | FIRST_HELD_OUT][::4])
 
 # fmt: off
 PROBLEMS = {

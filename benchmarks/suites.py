@@ -38,15 +38,19 @@ REAL_OUTPUTS = {
     "sir": ["nS", "nI", "nR"],
     "sir_waves": ["nS", "nI", "nR"],
 }
+"""The files that say which runs to train on."""
+SPLIT_AT_RANDOM = {"jetscape": 12, "flyer_plate": 12, "heart_inflation": 6, "ato": 1}
+"""The other files, with their numbers of outputs. That of "ato" is the mean of its replicates."""
 
 
 @dataclass
 class Case:
-    """Runs are pairs (X, y). `recorded` holds the errors of peers, under "alone" and "with_samples"."""
+    """Runs are pairs (X, y). `recorded` holds the errors of peers, under "alone", "with_samples" and "by_hand"."""
 
     bounds: np.ndarray
     designs: list
-    test: tuple
+    tests: list
+    """One for each design."""
     boundaries: list = field(default_factory=list)
     designs_with_samples: list = field(default_factory=list)
     recorded: dict = field(default_factory=dict)
@@ -76,7 +80,7 @@ def simulated(name, bounds, problem):
 
 def simulated_case(name, problem, recorded):
     designs, designs_with_samples, test = simulated(name, problem.bounds, problem)
-    return Case(problem.bounds, designs, test, problem.boundaries, designs_with_samples, recorded)
+    return Case(problem.bounds, designs, [test] * len(designs), problem.boundaries, designs_with_samples, recorded)
 
 
 def read_recorded(path, name):
@@ -104,20 +108,43 @@ def uq_case(name, folder):
     return simulated_case(name, problem, read_recorded(folder / "uq_peer_errors.json", name))
 
 
+def read_table(folder, source):
+    return np.genfromtxt(folder / f"{source}.csv", delimiter=",", names=True, dtype=None, encoding="utf-8")
+
+
+def inputs_and_outputs(table):
+    return (np.column_stack([table[c] for c in table.dtype.names if c.startswith(kind)]) for kind in ("x_", "y_"))
+
+
+def random_splits(X):
+    """Flags for the rows to train on."""
+    count = min(10 * X.shape[1], int(0.7 * len(X)))
+    return [np.random.default_rng(seed).permutation(len(X)) < count for seed in SEEDS]
+
+
+def randomly_split_case(source, number, folder):
+    X, Y = inputs_and_outputs(read_table(folder, source))
+    X, y, splits = X.astype(float), Y.mean(1) if source == "ato" else Y[:, number - 1], random_splits(X)
+    designs, tests = [(X[train], y[train]) for train in splits], [(X[~train], y[~train]) for train in splits]
+    return Case(np.array([X.min(0), X.max(0)]), designs, tests)
+
+
 def real_case(name, folder):
-    """One design, as the file splits it. The bounds are the ranges of its runs."""
+    """With one design if the file splits its runs. The bounds are then the ranges of that design."""
     source, output = name.split()
-    table = np.genfromtxt(folder / f"{source}.csv", delimiter=",", names=True, dtype=None, encoding="utf-8")
+    if source in SPLIT_AT_RANDOM:
+        return randomly_split_case(source, int(output), folder)
+    table = read_table(folder, source)
     inputs = [column for column in table.dtype.names if column not in (*REAL_OUTPUTS[source], "split")]
     X, y, train = np.column_stack([table[column] for column in inputs]), table[output], table["split"] == "train"
     index, rmses = REAL_OUTPUTS[source].index(output), read_recorded(folder / "peer_rmse.json", source)
     recorded = {"alone": {peer: rmse[index] / y[~train].std() for peer, rmse in rmses.items()}} if rmses else {}
     bounds = np.array([X[train].min(0), X[train].max(0)])
-    return Case(bounds, [(X[train], y[train])], (X[~train], y[~train]), recorded=recorded)
+    return Case(bounds, [(X[train], y[train])], [(X[~train], y[~train])], recorded=recorded)
 
 
 def has_real_outputs(folder):
-    return all((folder / f"{source}.csv").exists() for source in REAL_OUTPUTS)
+    return all((folder / f"{source}.csv").exists() for source in (*REAL_OUTPUTS, *SPLIT_AT_RANDOM))
 
 
 @dataclass
@@ -128,10 +155,12 @@ class Suite:
     with_boundaries: bool = False
 
 
+REAL_NAMES = [f"{source} {output}" for source, outputs in REAL_OUTPUTS.items() for output in outputs]
+REAL_NAMES += [f"{source} {number + 1}" for source, count in SPLIT_AT_RANDOM.items() for number in range(count)]
 SUITES = {
     "uq": Suite("uqtestfuns, with the face", list(UQ_FACES), uq_case, with_boundaries=True),
     "uq-plain": Suite("uqtestfuns, no boundary", list(UQ_FACES), uq_case),
     "physical": Suite("Physical simulators, with boundaries", list(PHYSICAL), physical_case, with_boundaries=True),
     "physical-plain": Suite("Physical simulators, no boundary", list(PHYSICAL), physical_case),
-    "real": Suite("Real outputs", [f"{source} {y}" for source, ys in REAL_OUTPUTS.items() for y in ys], real_case),
+    "real": Suite("Real outputs", REAL_NAMES, real_case),
 }

@@ -4,12 +4,13 @@ import hashlib
 import time
 import warnings
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
-from peers import PEERS, botorch
-from suites import remember
+from peers import BY_HAND, PEERS, botorch
+from simulators.problem import on_boundary
+from suites import from_unit, remember
 from threadpoolctl import threadpool_limits
 
 ERROR_FLOOR = 1e-4
@@ -40,36 +41,52 @@ def median_error(errors):
     return max(float(np.median(errors)), ERROR_FLOOR)
 
 
-@remember(ignore=["arrays"])
-def peer_error(peer, digest, arrays):
+@remember(ignore=["fit", "arrays"])
+def peer_error(peer, digest, fit, arrays):
     X, y, points, truth = arrays
     with warnings.catch_warnings(action="ignore"):
-        predict = PEERS[peer](X, y)
+        predict = fit(X, y)
         return relative_error(predict(points), truth) if predict else np.inf
 
 
-def measured_peer_errors(case, designs):
+def measured_errors(peers, case, designs):
     """Cached by a digest of the data, so that the cache holds in any checkout and keeps no outside data."""
-    errors = {peer: [] for peer in PEERS}
-    for X, y in designs:
-        arrays = to_unit(X, case.bounds), y, to_unit(case.test[0], case.bounds), case.test[1]
+    errors = {peer: [] for peer in peers}
+    for (X, y), (points, truth) in zip(designs, case.tests, strict=True):
+        arrays = to_unit(X, case.bounds), y, to_unit(points, case.bounds), truth
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
-        for peer in PEERS:
-            errors[peer].append(peer_error(peer, digest, arrays))
+        for peer, fit in peers.items():
+            errors[peer].append(peer_error(peer, digest, fit, arrays))
     return {peer: median_error(found) for peer, found in errors.items()}
 
 
+def by_hand(case):
+    """Those peers, with the formula of the first boundary that is not a constant, if there is one."""
+    boundary = min(case.boundaries, key=lambda each: each.function.constant is not None)
+
+    def formula(unit):
+        return on_boundary(boundary, from_unit(unit, case.bounds))[1]
+
+    return {peer: partial(fit, formula=formula) for peer, fit in BY_HAND.items()}
+
+
+def with_suffix(errors, suffix):
+    return {peer + suffix: max(error, ERROR_FLOOR) for peer, error in errors.items()}
+
+
 def peer_errors(case, with_boundaries, recorded_only=False):
-    """Every peer's error by its label. A case that has no recorded errors is always measured."""
-    settings = [("alone", "", case.designs)]
+    """Every peer's error by its label. Those that use the formula by hand run only where none are recorded."""
+    settings = [("alone", PEERS, "", case.designs)]
     if with_boundaries:
-        settings.append(("with_samples", " with samples", case.designs_with_samples))
+        settings.append(("with_samples", PEERS, " with samples", case.designs_with_samples))
+        settings.append(("by_hand", by_hand(case), "", case.designs))
+        settings.append(("by_hand", by_hand(case), " with samples", case.designs_with_samples))
     errors = {}
-    for key, suffix, designs in settings:
+    for key, peers, suffix, designs in settings:
         recorded = case.recorded.get(key, {})
-        errors |= {f"{peer}{suffix} (recorded)": max(error, ERROR_FLOOR) for peer, error in recorded.items()}
-        if not (recorded and recorded_only):
-            errors |= {peer + suffix: error for peer, error in measured_peer_errors(case, designs).items()}
+        errors |= with_suffix(recorded, (suffix if peers is PEERS else "") + " (recorded)")
+        if not recorded or (peers is PEERS and not recorded_only):
+            errors |= with_suffix(measured_errors(peers, case, designs), suffix)
     return errors
 
 
@@ -85,9 +102,9 @@ def timed(job, *arguments):
     return job(*arguments), time.process_time() - start
 
 
-def score(fit, runs, boundaries, case):
-    model, seconds = timed(fit, *runs, boundaries, case.bounds)
-    points, truth = case.test
+def score(fit, design, boundaries, case):
+    model, seconds = timed(fit, *case.designs[design], boundaries, case.bounds)
+    points, truth = case.tests[design]
     prediction = model.predict(points)
     lower, upper = (np.asarray(end) for end in prediction.interval(0.95))
     error = relative_error(np.asarray(prediction.mean), truth)
@@ -100,7 +117,8 @@ def our_scores(fit, case, with_boundaries):
     """Medians over the designs. The time ratio is for the last, on which BoTorch is fitted afresh."""
     warm_up_botorch()
     boundaries = case.boundaries if with_boundaries else []
-    errors, coverages, widths, seconds = np.array([score(fit, runs, boundaries, case) for runs in case.designs]).T
+    scores = [score(fit, design, boundaries, case) for design in range(len(case.designs))]
+    errors, coverages, widths, seconds = np.transpose(scores)
     X, y = case.designs[-1]
     with warnings.catch_warnings(action="ignore"):
         _, botorch_seconds = timed(botorch, to_unit(X, case.bounds), y)

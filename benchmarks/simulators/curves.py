@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.integrate import solve_ivp
+from scipy.special import erfc
 
 from simulators.biology import drug_slope
 from simulators.problem import from_numpy
@@ -93,6 +94,32 @@ def resonance(X):
     return np.abs(1 / (1 - w**2 + 2j * own_damping * w - share * w**2 * coupling / (coupling - w**2)))
 
 
+def travelling_front(X):
+    """A solute along a column after one day, carried by a flow, dispersed and decaying."""
+    decay, speed, dispersion, inlet = X.T[:, :, None]
+    fast, width = np.sqrt(speed**2 + 4 * decay * dispersion), 2 * np.sqrt(dispersion)
+    ahead, behind = (erfc((TIMES - sign * fast) / width) for sign in (1, -1))
+    rates = [(speed - sign * fast) / (2 * dispersion) for sign in (1, -1)]
+    return inlet / 2 * (np.exp(rates[0] * TIMES) * ahead + np.exp(rates[1] * TIMES) * behind)
+
+
+def pendulum(X):
+    """Its angle over 10 seconds, while its string is let out, so that its period drifts."""
+    lengthening, length, damping, start = X.T
+
+    def slope(t, state):
+        now = length * (1 + lengthening * t)
+        return state[1], -(damping + 2 * length * lengthening / now) * state[1] - 9.81 / now * state[0]
+
+    return paths(slope, [start, 0], 10)[0]
+
+
+def steady_pendulum(X):
+    _, length, damping, start = X.T[:, :, None]
+    rate, t = np.sqrt(9.81 / length - damping**2 / 4), 10 * TIMES
+    return start * np.exp(-damping * t / 2) * (np.cos(rate * t) + damping / (2 * rate) * np.sin(rate * t))
+
+
 def _known(simulate, ranges, column, function):
     return from_numpy(simulate, ranges, [({column: 0.0}, function)])
 
@@ -114,4 +141,8 @@ CURVES = {
     ),
     "Invasion field": _known(invasion, [(0, 6), (0.01, 0.2), (0.02, 0.3), (0, 0.9)], 0, diffusion_only),
     "Resonance curve": _known(resonance, [(0, 0.2), (0.7, 1.2), (0.05, 0.2), (0.1, 0.3)], 0, resonance),
+    "Travelling front": _known(
+        travelling_front, [(0, 1.5), (0.25, 0.75), (0.001, 0.006), (0.5, 2)], 0, travelling_front
+    ),
+    "Drifting oscillation": _known(pendulum, [(0, 0.06), (2, 4), (0.05, 0.4), (0.1, 0.3)], 0, steady_pendulum),
 }
