@@ -39,7 +39,7 @@ def _openblas() -> ThreadpoolController:
 
 
 @contextlib.contextmanager
-def _one_blas_thread() -> Iterator[None]:
+def one_blas_thread() -> Iterator[None]:
     """OpenBLAS's idle threads would spin on torch's cores. The limit is the process's, so one search holds it."""
     with contextlib.ExitStack() as stack:
         if _BLAS_LOCK.acquire(blocking=False):
@@ -115,6 +115,6 @@ def minimize(
 
     limits = np.stack([np.broadcast_to(limit, starts.shape[1]) for limit in (lower, upper)], 1).tolist()
     options: dict[str, Any] = {"maxcor": 30, "factr": 0, "pgtol": 1e-10, "pass_batch_indices": True}
-    with _one_blas_thread(), contextlib.suppress(_Converged):
+    with one_blas_thread(), contextlib.suppress(_Converged):
         fmin_l_bfgs_b_batched(values_and_gradients, starts.cpu().numpy(), limits, **options)
     return results()

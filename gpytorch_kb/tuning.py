@@ -23,6 +23,7 @@ SINGLE = Budget(evaluations=25, review=6)
 """For `average=False`."""
 STATIONARY = Budget(evaluations=35, review=6)
 """For a named kernel."""
+POLYNOMIAL = Budget(evaluations=12)
 WARM = Budget(evaluations=6, first_step=0.1)
 MORE_ROWS = Budget(evaluations=20, first_step=0.2, review=12)
 """For members that were chosen on a subset of the rows, on the next larger subset."""
@@ -50,6 +51,8 @@ TILE = 300
 
 ROWS_PER_COEFFICIENT = 4
 """A plane needs this many rows for each of its coefficients. With fewer, it leaves the kernel too little to go on."""
+POLYNOMIAL_SLACK = 3.0
+"""A polynomial is tried if its own squared error is within this factor of the best score. More only costs time."""
 MOST_FACES = 4
 """For a departure or a plane. Each doubles the projections that a point needs."""
 LOG_ODDS_OF_LOG_INPUT = 10.0
@@ -67,6 +70,8 @@ PROBES = 128
 """Points at which a member's variance is averaged. Fewer miss narrow regions, and more slow every fit."""
 LEFT_OUT_SHARE = 1 / 3
 """The power of the leave-one-out error in a score. It is noisier than a member's own variance, but cannot flatter."""
+FORGIVEN = 0.35
+"""The power of its allowance for tuning that a score is spared. With none, simple members win too often."""
 WITNESSES, WITNESS_ERRORS = 3, 2.5
 """A map is marked down if it lies this many of their errors from each of the best others. Less loses its gains."""
 WILD = 0.1

@@ -128,6 +128,12 @@ class BoundarySet:
         with torch.inference_mode(False):
             return self.limits.new_tensor([not projection.fixed for projection in self.layout.projections])
 
+    @lazy
+    def signs(self) -> Tensor:
+        """Of the `1 + J` projections onto some faces, by inclusion and exclusion."""
+        with torch.inference_mode(False):
+            return self.limits.new_tensor([-((-1) ** len(projection.fixed)) for projection in self.layout.projections])
+
     def free_in(self, wrt: Wrt) -> Tensor:
         """Which of the `1 + J` projections leave every column of the derivative as it is."""
         return self.limits.new_tensor([p.fixed.keys().isdisjoint(wrt) for p in self.layout.projections])

@@ -37,16 +37,18 @@ class Candidate(NamedTuple):
     """The furthest that its nugget takes it from a run, over the output's spread."""
     mean: Tensor | None = None
     """At the probes."""
+    optimism: float = 1.0
+    """The factor that both estimates have for the tuning."""
     least_score: float = 0.0
     """What its distance from the other members implies."""
 
     @property
     def score(self) -> float:
-        estimates = torch.tensor([self.risk, min(self.left_out, 1e300), self.miss], dtype=torch.float64)
+        estimates = torch.tensor([self.risk, min(self.left_out, 1e300), self.miss, self.optimism], dtype=torch.float64)
         return max(score(*estimates).item(), self.least_score)
 
 
-def optimism(unknowns: int, rows: float) -> float:
+def optimism(unknowns: float, rows: float) -> float:
     """The factor by which tuning understates a variance.
 
     By Akaike's argument, `unknowns` numbers tuned to the rows shrink their residuals by exp(2 unknowns / rows) against
@@ -77,8 +79,10 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
     rows, spread = search.likelihood.rows, search.problem.data.scales.spread
     conditioned = conditioned_on(search, stacked([own.member for own in found]))
     ratios, counts = _ratios_and_counts(search, conditioned)
-    each = zip(found, counts.reshape(-1).tolist(), strict=True)
-    factors = ratios.new_tensor([optimism(search.unknowns(own.member), count) for own, count in each]).view_as(ratios)
+    each = list(zip((own.member for own in found), counts.reshape(-1).tolist(), strict=True))
+    for_tuning = [optimism(search.unknowns(member), count) for member, count in each]
+    for_choices = [optimism(sum(part.choices for part in member.parts), count) for member, count in each]
+    factors = (ratios.new_tensor(for_tuning) * ratios.new_tensor(for_choices)).view_as(ratios)
     conditioned, means, variances = at_probes(conditioned, search.problem.probes, ratios * factors)
     risks = variances.mean(-1).where(conditioned.suits, math.inf) + 1e-300
     left_out = factors * (left_out_error(conditioned, rows) + (RESOLUTION * spread) ** 2)
@@ -87,9 +91,9 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
     candidates = []
     for place, ((member, loss), (ratio, factor, risk, error, miss)) in enumerate(zip(found, table, strict=True)):
         if member.transform is not None and (calibrated := conditioned.member.transform):
-            member = member.with_parts(member.transform.with_numbers(calibrated.of_member(place)))
+            member = member.with_parts(calibrated.of_member(member.transform, place))
         member = replace(member.rescaled(ratio), calibration=Calibration(factor, search.is_profiled))
-        candidates.append(Candidate(member, loss, risk, error, miss, means.expand(len(found), -1)[place]))
+        candidates.append(Candidate(member, loss, risk, error, miss, means.expand(len(found), -1)[place], for_tuning[place]))
     return candidates
 
 

@@ -23,7 +23,7 @@ from gpytorch_kb.fitting.assessment import (
 )
 from gpytorch_kb.fitting.detachment import warn_if_detached
 from gpytorch_kb.fitting.objective import Likelihood
-from gpytorch_kb.fitting.recipes import proposals, starting_member
+from gpytorch_kb.fitting.recipes import polynomials, proposals, starting_member
 from gpytorch_kb.fitting.search import Found, Search
 from gpytorch_kb.members.conditioned import Conditioned
 from gpytorch_kb.members.errors import Distrust
@@ -131,6 +131,14 @@ class _Fit:
         most = tuning.MOST_MEMBERS_FOR_MANY_ROWS if is_large else tuning.MOST_MEMBERS
         return weighted(candidates, most if self.problem.options.average else 1)
 
+    def _polynomials(self, search: Search, best: Candidate) -> list[Candidate]:
+        """Those that may beat the best member so far, with as much noise as it has."""
+        if not self.learnt.shape:
+            return []
+        start = starting_member(self.given, self.problem, ()).with_parts(*best.member.noises)
+        members = polynomials(start, self.problem, best.score / self.data.scales.spread**2)
+        return self.contest(search, self.starts(search, members), tuning.POLYNOMIAL) if members else []
+
     def afresh(self) -> tuple[list[Candidate], list[Member]]:
         """Those kept, and all that were tried, best first."""
         first, *later = _subsets(self.data.fitted_observations)
@@ -140,6 +148,7 @@ class _Fit:
         # A lengthscale below the runs' spacing imitates noise, and a twin that started there would find none.
         imitates_noise = (starts[0].kernel.lengthscale < search.spacing * self.problem.usual_lengthscale).all()
         tried = self.contest(search, starts, self.budget, self.twins(proposed[0] if imitates_noise else starts[0]))
+        tried += self._polynomials(search, min(tried, key=lambda candidate: candidate.score))
         kept = self.kept(tried, self.data.fitted_observations)
         for rows in later:
             members, are_few = [own.member for own in kept], rows.reduced_size < tuning.MANY_ROWS

@@ -1,16 +1,20 @@
 """The members that a fit tries. All are exact on the boundaries, and each suits its own simulators."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from gpytorch_kb import tuning
 from gpytorch_kb.members.box_cox import BoxCox, Log
 from gpytorch_kb.members.departures import Departure, Detached, OneSign
 from gpytorch_kb.members.errors import BoundaryErrors
-from gpytorch_kb.members.kernels import Additive, CommonFactor, Kernel, Matern52, RadialMatern, Ridged
+from gpytorch_kb.members.formula import FormulaInput
+from gpytorch_kb.members.kernels import Additive, CommonFactor, Kernel, Matern52, Multiquadric, RadialMatern, Ridged
 from gpytorch_kb.members.limits import Limits
+from gpytorch_kb.members.logit import Logit
 from gpytorch_kb.members.member import Member
 from gpytorch_kb.members.noise import NOISES, Noise
 from gpytorch_kb.members.part import Part
+from gpytorch_kb.members.polynomial import SparsePolynomial
 from gpytorch_kb.members.problem import Problem
 from gpytorch_kb.members.rotated import Rotated
 from gpytorch_kb.members.trends import Plane
@@ -20,22 +24,31 @@ from gpytorch_kb.members.warps import Growth, LogInputs, Stretch
 Step = type[Part] | tuple[type[Part], ...]
 """A kind of part, or several of which the first that applies is taken."""
 
-RECIPES: dict[str, tuple[Step, ...]] = {
+Recipes = dict[str, tuple[Step, ...]]
+
+RECIPES: Recipes = {
     "warped, with a plane": (Stretch, Growth, Plane, Ridged),
-    "warped, transformed": (Stretch, Growth, BoxCox, Ridged),
     "plain": (Ridged,),
     "transformed": (BoxCox, Ridged),
     "rough": (RadialMatern,),
+    "rough ratio": (Log, Departure, RadialMatern),
     "additive": (Stretch, Plane, Additive),
-    "departure": (Stretch, Growth, BoxCox, Departure, Ridged),
+    "additive departure": (Stretch, BoxCox, (Departure, Plane), FormulaInput, Additive),
     "additive departure of the log": (Stretch, Log, (Departure, Plane), Additive),
-    "detached": (Stretch, Growth, Detached, Ridged),
-    "log departure": (Stretch, Growth, OneSign, Ridged),
+    "departure": (Stretch, Growth, BoxCox, Departure, FormulaInput, Ridged),
     "log departure of the log": (Stretch, Growth, Log, OneSign, Ridged),
+    "saturating departure": (Stretch, Growth, Logit, Departure, FormulaInput, Ridged),
+    "saturating log departure": (Stretch, Growth, Logit, OneSign, Ridged),
+    "saturating, detached": (Stretch, Growth, Logit, Detached, Ridged),
     "rotated": (Rotated,),
     "rotated, transformed": (BoxCox, Rotated),
 }
 """Each part starts from those before it, so the kernel is last. Noise is tested against the first recipe."""
+POLYNOMIALS: Recipes = {
+    "polynomial": (SparsePolynomial, Multiquadric),
+    "polynomial log": (Log, SparsePolynomial, Multiquadric),
+}
+"""Each needs a batch of its own, so it is tried only if its polynomial alone comes near the best of the others."""
 
 
 def with_required_parts(member: Member, problem: Problem) -> Member:
@@ -79,11 +92,20 @@ def _followed(recipe: tuple[Step, ...], member: Member, problem: Problem) -> Mem
     return member
 
 
+def _distinct(members: Iterable[Member | None], problem: Problem) -> list[Member]:
+    distinct = {tuple(map(type, member.parts)): member for member in members if member}
+    return [member.with_parts(CommonFactor.start(problem, member)) for member in distinct.values()]
+
+
 def proposals(start: Member, problem: Problem) -> list[Member]:
     """Those that apply, and differ."""
     if problem.learnt.shape:
-        members = [_followed(recipe, start, problem) for recipe in RECIPES.values()]
-    else:
-        members = [start, _followed((Matern52,), start, problem) if problem.learnt.kernel else None]
-    distinct = {tuple(map(type, member.parts)): member for member in members if member}
-    return [member.with_parts(CommonFactor.start(problem, member)) for member in distinct.values()]
+        return _distinct((_followed(recipe, start, problem) for recipe in RECIPES.values()), problem)
+    return _distinct([start, _followed((Matern52,), start, problem) if problem.learnt.kernel else None], problem)
+
+
+def polynomials(start: Member, problem: Problem, unexplained: float) -> list[Member]:
+    """Those that can compete with a member that leaves this share of the variance."""
+    members = _distinct((_followed(recipe, start, problem) for recipe in POLYNOMIALS.values()), problem)
+    limit = min(tuning.POLYNOMIAL_SLACK * unexplained, 1.0)
+    return [own for own in members if isinstance(own.trend, SparsePolynomial) and own.trend.unexplained < limit]

@@ -95,8 +95,11 @@ class Unknowns:
         """The batch of the members at these places, with their rows of decoded values. One member has one row."""
         if tuple(places) not in self._stacked:
             self._stacked[tuple(places)] = stacked([self.members[place] for place in places])
-        member, numbers = self._stacked[tuple(places)], defaultdict[str, dict[str, Tensor]](dict)
+        member, numbers = self._stacked[tuple(places)], defaultdict[Part, dict[str, Tensor]](dict)
         for block, piece in zip(self.blocks, values.split(self._sizes, -1), strict=True):
             if not block.members.isdisjoint(places):
-                numbers[block.example.slot][block.name] = piece
-        return member.with_parts(*(getattr(member, slot).with_numbers(own) for slot, own in numbers.items()))
+                numbers[block.example][block.name] = piece
+        parts: dict[str, Part] = {}
+        for like, own in numbers.items():
+            parts[like.slot] = parts.get(like.slot, getattr(member, like.slot)).updated(like, own)
+        return member.with_parts(*parts.values())

@@ -12,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpytorch_kb.boundaries.layout import Block, Group
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.inputs import Wrt, across
+from gpytorch_kb.kernels.derived import DerivedInput, located
 from gpytorch_kb.kernels.factors import Factor
 from gpytorch_kb.kernels.product import Product, ProductPair, SitesOf
 from gpytorch_kb.kernels.rows import (
@@ -103,16 +105,22 @@ class Covariance:
     """At one value of the hyperparameters, and with a variance of 1. Its methods take located rows."""
 
     def __init__(
-        self, branches: Sequence[Branch], warp: Warp | None, boundaries: BoundarySet | None, sites_of: SitesOf
+        self,
+        branches: Sequence[Branch],
+        warp: Warp | None,
+        derived: DerivedInput | None,
+        boundaries: BoundarySet | None,
+        sites_of: SitesOf,
     ) -> None:
         _keep_working_memory()
-        self.warp, self.sizes = warp, [branch.members for branch in branches]
+        self.warp, self.derived, self.sizes = warp, derived, [branch.members for branch in branches]
         self.groups = boundaries.layout.groups if boundaries else []
         locations: Sequence[Tensor | None] = [None] * len(branches)
         if boundaries:
             boundaries.layout.require_covered({c for factor in branches[0].factors for c in factor.columns})
             warped = Warped(warp, boundaries.locations) if warp else None
-            locations = self._by_branch(warped.points if warped else boundaries.locations)
+            places = warped.points if warped else boundaries.locations
+            locations = self._by_branch(places if derived is None else pad(places, (0, 1)))
             self._site_amplitudes = _site_amplitudes(warped, self.groups) if warped else []
         self.products = [
             Product(branch.factors, self.groups, own if branch.on_boundaries else None, sites_of)
@@ -134,23 +142,23 @@ class Covariance:
 
     def locate(self, rows: Rows) -> Rows:
         """The rows with their warped points, which every later step shares."""
-        located: list[Segment] = []
+        segments: list[Segment] = []
         found: dict[int, tuple[Warped | None, Side]] = {}
         for points, wrt, known, *_, along in rows:
             for product in self.products if wrt else ():
                 for factor in product.factors:
                     factor.require_smooth(wrt)
             if id(points) not in found:
-                warped = Warped(self.warp, points) if self.warp else None
+                warped = located(self.warp, Segment(points, (), known), self.derived) if self.warp else None
                 found[id(points)] = warped, Side(warped.points if warped else points)
-            located.append(Segment(points, wrt, known, *found[id(points)], along))
-        return located
+            segments.append(Segment(points, wrt, known, *found[id(points)], along))
+        return segments
 
     def factors_across(self, columns: tuple[int, ...]) -> list[Factor]:
         """For each branch, the one factor that can give the slopes across these columns. Empty if a branch has none."""
         factors = [product.factor_of.get(columns[0]) for product in self.products]
         able = [factor for factor in factors if factor and factor.max_order and set(factor.columns).issuperset(columns)]
-        return able if len(able) == len(factors) else []
+        return able if len(able) == len(factors) and self.derived is None else []
 
     def _pair(self, x1: Side, x2: Side, diag: bool) -> SlopedPair:
         if len(self.products) == 1:

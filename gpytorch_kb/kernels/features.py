@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.kernels.derived import DerivedInput, located
 from gpytorch_kb.kernels.factors import Factor
-from gpytorch_kb.kernels.rows import join
-from gpytorch_kb.kernels.warp import Warp, Warped
+from gpytorch_kb.kernels.rows import Segment, join
+from gpytorch_kb.kernels.warp import Warp
 
 WIDENINGS = (1.0, 1.0, 1.15, 1.3, 1.6, 2.0, 3.0, 4.5)
 """What runs leave uncertain lies in the spectrum's far tail, which plain sampling misses. These widen the draws."""
@@ -19,7 +20,9 @@ WIDENINGS = (1.0, 1.0, 1.15, 1.3, 1.6, 2.0, 3.0, 4.5)
 class FourierFeatures:
     """`count` functions whose inner product is, on average over seeds, the unconditioned kernel."""
 
-    def __init__(self, factors: Sequence[Factor], warp: Warp | None, count: int, seed: int) -> None:
+    def __init__(
+        self, factors: Sequence[Factor], warp: Warp | None, derived: DerivedInput | None, count: int, seed: int
+    ) -> None:
         dim, like = sum(factor.normals for factor in factors), getattr(factors[0], "lengthscale", torch.empty(0))
         uniform = SobolEngine(dim + 1, scramble=True, seed=seed).draw(count // 2, dtype=torch.float64).to(like.device)
         widenings = uniform.new_tensor(WIDENINGS)
@@ -29,7 +32,7 @@ class FourierFeatures:
         oversampling = (squares * (1 - widenings**-2) / 2 - dim * widenings.log()).exp().mean(1)
         draws = normal.split([factor.normals for factor in factors], 1)
         parts = [factor.frequencies(own).detach() for factor, own in zip(factors, draws, strict=True)]
-        self.warp, self.frequencies = warp, join(parts, -1)
+        self.warp, self.derived, self.frequencies = warp, derived, join(parts, -1)
         columns = normal.new_tensor([column for factor in factors for column in factor.columns]).long()
         blank = self.frequencies.new_zeros(*self.frequencies.shape[:-1], like.shape[-1])
         self.frequencies = blank.index_copy(-1, columns, self.frequencies)
@@ -44,6 +47,6 @@ class FourierFeatures:
         """The `... x n x count` derivatives `wrt` of the features at `... x n x d` points."""
         if self.warp is None:
             return self._stationary(x, wrt)
-        warped = Warped(self.warp, x)
+        warped = located(self.warp, Segment(x), self.derived)
         terms = [scale[..., None] * self._stationary(warped.points, lower) for lower, scale in warped.terms(wrt)]
         return sum(terms[1:], terms[0])

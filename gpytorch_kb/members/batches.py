@@ -1,11 +1,12 @@
 """Members side by side in one `Member`, so that each tensor operation serves them all.
 
-A member that lacks a part gets a neutral one. Only the kernels differ in their code, and those of a kind stay together.
+A member that lacks a part gets a neutral one. Only the kernels and the maps of the output differ in their code.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import groupby
+from typing import cast
 
 import torch
 
@@ -13,6 +14,9 @@ from gpytorch_kb import tuning
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.members.kernels import Branches, Kernel
 from gpytorch_kb.members.member import Member
+from gpytorch_kb.members.part import Part
+from gpytorch_kb.members.transform import OutputTransform
+from gpytorch_kb.members.transforms_together import TransformsTogether
 
 
 def _branch(member: Member) -> tuple[str, bool]:
@@ -27,7 +31,7 @@ def _key(member: Member, data: TrainingData) -> Hashable:
 
 
 def _families(member: Member) -> dict[str, str]:
-    return {part.slot: part.family for part in member.parts}
+    return {part.slot: part.family for part in member.parts if part is not member.transform}
 
 
 def batches(members: Sequence[Member], data: TrainingData, rows: int) -> list[list[int]]:
@@ -55,14 +59,27 @@ def _stacked_kernels(members: Sequence[Member]) -> Kernel:
     return Branches(lengthscale, kernels, [len(own) for _, own in kinds], [on for on, _ in kinds])
 
 
+def _stacked_family(parts: Sequence[Part | None]) -> Part | None:
+    if (example := next(filter(None, parts), None)) is None:
+        return None
+    neutral = example.neutral() if None in parts else example
+    return example.stacked([part or neutral for part in parts])
+
+
+def _stacked_transforms(members: Sequence[Member]) -> Part | None:
+    each = [member.transform for member in members]
+    names = dict.fromkeys(transform.family for transform in each if transform)
+    if len(names) < 2:
+        return _stacked_family(each)
+    families = [[own if own and own.family == name else None for own in each] for name in names]
+    chosen = [members[0].box.new_tensor([[own is not None] for own in family], dtype=torch.bool) for family in families]
+    return TransformsTogether([cast(OutputTransform, _stacked_family(family)) for family in families], chosen)
+
+
 def stacked(members: Sequence[Member]) -> Member:
     """One of the `batches`, in its order. Calibrations and weights are left to the caller. One stays as it is."""
     if len(members) == 1:
         return members[0]
-    examples = {part.slot: part for member in members for part in member.parts if part is not member.kernel}
-    parts = []
-    for slot, example in examples.items():
-        each = [getattr(member, slot) for member in members]
-        neutral = example.neutral() if None in each else example
-        parts.append(example.stacked([part or neutral for part in each]))
-    return members[0].uncalibrated().with_parts(_stacked_kernels(members), *parts)
+    slots = {part.slot for member in members for part in member.parts} - {Kernel.slot, OutputTransform.slot}
+    parts = [_stacked_family([getattr(member, slot) for member in members]) for slot in slots]
+    return members[0].uncalibrated().with_parts(_stacked_kernels(members), _stacked_transforms(members), *parts)

@@ -147,18 +147,9 @@ class Log(BoxCox, saved_as="log"):
         return {}
 
 
-def _known(problem: Problem, rows: Observations) -> tuple[Tensor, Tensor]:
-    """The `... x n x J` values at the projections of the runs and the probes, and those on the edges."""
-    layout, probes = problem.data.layout, problem.probes[0]
-    if layout.boundaries and layout.level is None:
-        jets = [problem.data.boundaries.jet(segment.points, segment.known) for segment in (rows.rows[0], probes)]
-        return join([jet.values(())[..., 1:] for jet in jets], -2), problem.values_on_edges
-    return problem.data.samples.levels[None, :1], probes.points.new_empty(0)
-
-
 def _anchors(problem: Problem, rows: Observations, others: Tensor) -> Tensor:
     """`... x 3`, or NaN for an output that has no one sign. `others` are any further values of it."""
-    known, edges = _known(problem, rows)
+    known, edges = problem.known_values(rows)
     seen, logs = join([rows.level, known.flatten(-2), others], -1, 1), rows.level.abs().log()
     sign = seen[..., :1].sign()
     suits = (seen * sign > 0).all(-1) & (edges * sign >= -1e-12 * rows.level[..., :1].abs()).all(-1)

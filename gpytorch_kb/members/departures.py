@@ -34,7 +34,6 @@ class Departure(Part, saved_as="departure"):
     used: Tensor
 
     slot = "departure"
-    is_essential = True
 
     @classmethod
     def starting_at(cls, problem: Problem, approach: float, fade: float = 0.0) -> Self:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.kernels import radial, stationary
@@ -23,7 +24,10 @@ from gpytorch_kb.processes.prior import Prior
 if TYPE_CHECKING:
     from gpytorch_kb.members.member import Member
 
-LENGTHSCALE = Range(limits=(-7, 8), stride=1.0, prior=AboutACommonValue(centre=0.7, spread=1.5))
+LENGTHSCALE = Range(
+    limits=(-7, 8), stride=1.0, prior=AboutACommonValue(centre=0.7, spread=1.5, scatter=StudentT(2, 0.9))
+)
+"""The heavy tails let most inputs be switched right off."""
 RIDGE = Range(limits=(-50, 50), stride=0.5, prior=StudentT(3, 0.5))
 IMPORTANCE = Range(limits=(-14, 6), stride=2.0, prior=AboutACommonValue(centre=-1, spread=3))
 COMMON_FACTOR = Range(limits=(-6, 6), stride=2.0)
@@ -87,6 +91,11 @@ class Kernel(Part):
     def shortened(self, factor: Tensor | float, names: Collection[str] = ("lengthscale",)) -> Self:
         numbers = self.numbers()
         return self.with_numbers({name: factor * numbers[name] for name in names})
+
+    def with_further_column(self) -> Self:
+        """Its lengthscale there is 1, and its other numbers are 0."""
+        padded = {name: pad(own, (0, 1), value=name == "lengthscale") for name, own in self.numbers().items()}
+        return self.with_numbers(padded)
 
     def no_longer_than(self, longest: Tensor) -> Self:
         """A kernel like this that allows for any change over these `d` lengths, of which some may be infinite."""
@@ -252,6 +261,9 @@ class Branches(Kernel):
             for place, kernel in enumerate(self.kernels)
         ]
         return type(self)(numbers.get("lengthscale", self.lengthscale), kernels, self.sizes, self.on_boundaries)
+
+    def with_further_column(self) -> Self:
+        return replace(self, kernels=[kernel.with_further_column() for kernel in self.kernels])
 
     def prior(self, width: Tensor, fixed: Collection[int], on_boundaries: bool) -> Prior:
         each = zip(self.kernels, self.sizes, self.on_boundaries, strict=True)

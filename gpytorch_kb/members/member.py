@@ -8,7 +8,9 @@ from operator import mul
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.data.observations import RESOLUTION, Observations
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.kernels.product import SitesOf
@@ -18,6 +20,7 @@ from gpytorch_kb.kernels.warp import Warp
 from gpytorch_kb.lazy import lazy
 from gpytorch_kb.members.departures import Departure
 from gpytorch_kb.members.errors import BoundaryErrors, Distrust
+from gpytorch_kb.members.formula import FormulaInput
 from gpytorch_kb.members.kernels import CommonFactor, Kernel
 from gpytorch_kb.members.limits import Limits
 from gpytorch_kb.members.noise import GradientNoise, Noise, RunNoise, SampleNoise
@@ -56,6 +59,7 @@ class Member:
     warp: InputWarp | None = None
     growth: Growth | None = None
     limits: Limits | None = None
+    formula: FormulaInput | None = None
     trend: AddedTrend | None = None
     transform: OutputTransform | None = None
     departure: Departure | None = None
@@ -125,7 +129,7 @@ class Member:
         return OutputMap(self.transform, self.departure.from_faces(self.told(data), self.box, self._squeeze))
 
     def _warp(self) -> Warp | None:
-        if self.warp is None and self.growth is None and self.limits is None:
+        if self.warp is None and self.growth is None and self.limits is None and self.formula is None:
             return None
         none = torch.zeros_like(self.variance.outputscale * self.box[0])
         growth = none if self.growth is None else self.growth.growth
@@ -145,10 +149,17 @@ class Member:
     def has_one_sign(self) -> bool:
         return self.departure is not None and self.departure.has_one_sign
 
+    def _correlation(self, boundaries: BoundarySet, width: Tensor) -> Prior:
+        kernel, fixed, on_boundaries = self.settled().kernel, boundaries.fixed_columns, self.departure is None
+        if self.formula is None:
+            return kernel.prior(width, fixed, on_boundaries)
+        prior = kernel.with_further_column().prior(pad(width, (0, 1), value=1.0), fixed, on_boundaries)
+        return replace(prior, derived=self.formula.derived_input(boundaries, self.transform))
+
     def prior(self, data: TrainingData, factor: Tensor | float | None = None, output: OutputMap | None = None) -> Prior:
         """The latent process before any run. Its variance is `factor` times the outputscale, or 1 with no factor."""
         data, width = self.told(data), self.box[1] - self.box[0]
-        prior = self.settled().kernel.prior(width, data.boundaries.fixed_columns, self.departure is None)
+        prior = self._correlation(data.boundaries, width)
         trend = data.trend if self.trend is None else self.trend.added_to(data.trend)
         if not self.is_plain:  # The flat prior makes the level immaterial, and the latent one is near zero.
             trend = replace(trend, known=self._level(data))

@@ -40,3 +40,5 @@ class FitOptions:
     """Here and below, None stands for "auto"."""
     log_output: bool | None = None
     average: bool = True
+    is_shared: bool = False
+    """Whether the members are to serve other outputs too."""

@@ -43,8 +43,8 @@ Ranges = dict[str, Range]
 class Part:
     """A part's fields are its *numbers*: `... x size` tensors in raw units, which are all that is saved of it.
 
-    The leading dimensions are those of a batch. Members can share a batch if, in each slot, their parts are of one
-    `family` or absent. A family is a class that has a `saved_as` and its subclasses, which may differ only in how they
+    The leading dimensions are those of a batch. Members can share a batch if, in each slot but the transform's, their
+    parts are of one `family` or absent. A family is a class that has a `saved_as` and its subclasses, which may differ only in how they
     start, what they learn and what they are called.
     """
 
@@ -70,6 +70,11 @@ class Part:
     def ranges(self, problem: Problem) -> Ranges:
         """The numbers that the search may move."""
         return {}
+
+    @property
+    def choices(self) -> float:
+        """How many tuned numbers the choices that `start` made from the runs are worth."""
+        return 0.0
 
     def trainable(self, options: FitOptions) -> tuple[str, ...]:
         """The numbers that are torch parameters of the model."""
@@ -97,9 +102,13 @@ class Part:
     def with_numbers(self, numbers: Mapping[str, Tensor]) -> Self:
         return replace(self, **numbers)
 
-    def of_member(self, place: int) -> dict[str, Tensor]:
-        """The numbers of one member of a batch."""
-        return {name: value[place] if value.ndim > 1 else value for name, value in self.numbers().items()}
+    def updated(self, like: Part, numbers: Mapping[str, Tensor]) -> Self:
+        """For a batch: with these numbers for the members whose parts are of the family of `like`."""
+        return self.with_numbers(numbers)
+
+    def of_member(self, like: Part, place: int) -> Part:
+        """For a batch: the part of one member, which is of the kind of `like`."""
+        return like.with_numbers({name: own[place] if own.ndim > 1 else own for name, own in self.numbers().items()})
 
     def stacked(self, parts: Sequence[Part]) -> Self:
         """Parts of this one's family, along a last batch dimension."""

@@ -1,5 +1,6 @@
 """Priors on the `... x size` numbers z that a search moves. Each gives minus twice its log-density."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -31,14 +32,15 @@ class Normal:
 
 @dataclass(frozen=True)
 class AboutACommonValue:
-    """The entries scatter by 1 about a common value, which scatters by `spread` about `centre`."""
+    """The entries scatter about a common value, which scatters by `spread` about `centre`."""
 
     centre: float
     spread: float
+    scatter: Callable[[Tensor], Tensor] = Normal(1.0)
 
     def __call__(self, z: Tensor) -> Tensor:
         common = z.mean(-1, keepdim=True)
-        return square((common.squeeze(-1) - self.centre) / self.spread) + square(z - common).sum(-1)
+        return square((common.squeeze(-1) - self.centre) / self.spread) + self.scatter(z - common)
 
 
 @dataclass(frozen=True)

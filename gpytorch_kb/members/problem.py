@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from gpytorch_kb import tuning
+from gpytorch_kb.data.observations import Observations
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.inputs import across, column_label
-from gpytorch_kb.kernels.rows import Rows, Segment
+from gpytorch_kb.kernels.rows import Rows, Segment, join
 from gpytorch_kb.kernels.squeeze import limits_of
 from gpytorch_kb.lazy import lazy
 from gpytorch_kb.members.options import FitOptions, Learnt
@@ -125,9 +126,18 @@ class Problem:
         engine = SobolEngine(self.box.shape[1], scramble=True, seed=0)
         return engine.draw(tuning.PROBES, dtype=torch.float64).to(self.box)
 
+    @lazy
+    def _switches(self) -> dict[int, Tensor]:
+        """The two levels of each column that has no others, beside a column in which every run differs."""
+        levels = [column.unique() for column in self.data.runs.X.T]
+        is_scattered = max(map(len, levels)) > max(tuning.LEAST_GRID_RUNS, len(self.data.runs.X) // 2)
+        return {column: own for column, own in enumerate(levels) if len(own) == 2 and is_scattered}
+
     def _rows_at(self, unit: Tensor) -> Rows:
         lower, upper = self.box
         points = torch.where(self.logged, lower * (upper / lower) ** unit, lower.lerp(upper, unit))
+        for column, levels in self._switches.items():
+            points[:, column] = levels[(unit[:, column] > 0.5).long()]
         return with_known([Segment(points)], self.data.boundaries)
 
     @lazy
@@ -142,13 +152,21 @@ class Problem:
         return self._rows_at(torch.cat([self._unit_probes, pushed.clamp(EDGE_MARGIN, 1 - EDGE_MARGIN)]))
 
     @lazy
-    def values_on_edges(self) -> Tensor:
+    def _values_on_edges(self) -> Tensor:
         """The boundaries' values with some probes pushed out to the bounds, where a sign is likeliest to change."""
         bounds, points = self.data.scales.bounds, self.probes[0].points[:EDGE_PROBES]
         try:
             return self.data.boundaries.known(bounds.mean(0).lerp(points, EDGE_PUSH).clamp(*bounds), ()).flatten(-2)
         except ValueError:  # A function need not be finite right on them.
             return points.new_empty(0)
+
+    def known_values(self, rows: Observations) -> tuple[Tensor, Tensor]:
+        """The boundaries' `... x n x J` values at the projections of the rows and the probes, and those on the edges."""
+        layout, probes = self.data.layout, self.probes[0]
+        if layout.boundaries and layout.level is None:
+            jets = [self.data.boundaries.jet(segment.points, segment.known) for segment in (rows.rows[0], probes)]
+            return join([jet.values(())[..., 1:] for jet in jets], -2), self._values_on_edges
+        return self.data.samples.levels[None, :1], probes.points.new_empty(0)
 
     @lazy
     def is_wide(self) -> bool:

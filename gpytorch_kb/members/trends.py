@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 class AddedTrend(Part):
     slot = "trend"
 
+    @staticmethod
+    def is_allowed(problem: Problem) -> bool:
+        """A trend needs every projection, even where one number on all the boundaries spares the mean from them."""
+        data = problem.data
+        is_affordable = data.layout.level is None or len(data.layout.blocks) <= tuning.MOST_FACES
+        return is_affordable and data.stated_trend == "auto" and not (problem.is_wide or problem.limits.any())
+
     def added_to(self, trend: Trend) -> Trend:
         raise NotImplementedError
 
@@ -33,10 +40,7 @@ class Plane(AddedTrend, saved_as="plane"):
     def start(cls, problem: Problem, member: Member) -> Part | None:
         data = problem.data
         has_room = len(data.fitted_observations) >= tuning.ROWS_PER_COEFFICIENT * (data.boundaries.dim + 1)
-        # A plane needs every projection, even where one number on all the boundaries spares the mean from them.
-        is_affordable = data.layout.level is None or len(data.layout.blocks) <= tuning.MOST_FACES
-        is_allowed = data.stated_trend == "auto" and not (problem.is_wide or problem.limits.any())
-        return cls(problem.box.new_ones(1)) if has_room and is_affordable and is_allowed else None
+        return cls(problem.box.new_ones(1)) if has_room and cls.is_allowed(problem) else None
 
     def added_to(self, trend: Trend) -> Trend:
         return replace(trend, degree=1, tilt=self.tilt[..., None])

@@ -16,6 +16,7 @@ from gpytorch_kb.kernels.rows import Rows, Segment, expanded, join, square
 from gpytorch_kb.lazy import lazy
 from gpytorch_kb.processes.maps import OutputMap
 from gpytorch_kb.processes.posterior import Posterior
+from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Moments, Paths, Process
 
 Terms = list[list[tuple[int, Tensor]]]
@@ -52,7 +53,8 @@ class MappedMoments(Moments):
 
     def __init__(self, process: Mapped, rows: Rows) -> None:
         self.process = process
-        self.rows = expanded(rows)
+        departure = process.output.departure
+        self.rows = expanded(rows if departure is None else with_known(rows, departure.boundaries))
         needed = {
             (id(segment.points), lower): Segment(segment.points, lower, segment.known)
             for segment in self.rows

@@ -86,17 +86,12 @@ class FromFaces:
         closeness = self._closeness(self._each(x), [True] * len(self.columns))
         return compose(lambda order: (-1) ** order * math.factorial(order) / closeness(()) ** (order + 1), closeness)
 
-    @lazy
-    def _signs(self) -> Tensor:
-        """Of the projections, by inclusion and exclusion."""
-        return -row_kronecker([self.boundaries.limits.new_tensor([1.0, -1.0])] * len(self.columns))
-
     def _base(self, each: Jet, known: Jet) -> Jet:
         if (fade := self.fade) is None:
-            return lambda wrt: known(wrt) @ self._signs
+            return lambda wrt: known(wrt) @ self.boundaries.signs
 
         def weights(wrt: Wrt) -> Tensor:
-            kept = self._signs.new_tensor([column not in wrt for column in self.columns])
+            kept = fade.new_tensor([column not in wrt for column in self.columns])
             moved = fade * each(wrt) - kept
             pairs = torch.stack([kept.expand_as(moved), moved], -1)
             return row_kronecker(pairs.unbind(-2)) * -float(set(self.columns).issuperset(wrt))
@@ -219,3 +214,9 @@ def at_projections(segment: Segment, boundaries: BoundarySet, transform: Transfo
     if transform is None:
         return along
     return known.under(transform, lambda: compose(_transformed(transform, values(()), boundaries.is_the_point), along))
+
+
+def from_all_faces(segment: Segment, boundaries: BoundarySet, transform: Transform | None) -> Jet:
+    """The jet of the simplest function that has the transformed values of some faces, each in a column of its own."""
+    known = at_projections(segment, boundaries, transform)
+    return lambda wrt: known(wrt) @ boundaries.signs

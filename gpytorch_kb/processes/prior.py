@@ -13,6 +13,7 @@ from torch import Tensor
 from gpytorch_kb.boundaries.projected import BoundarySet, Function
 from gpytorch_kb.inputs import Wrt, across
 from gpytorch_kb.kernels.covariance import Branch, Covariance
+from gpytorch_kb.kernels.derived import DerivedInput
 from gpytorch_kb.kernels.factors import Factor
 from gpytorch_kb.kernels.features import FourierFeatures
 from gpytorch_kb.kernels.product import SitesOf, exact_sites
@@ -58,6 +59,8 @@ class Prior(Process):
     """What the boundaries' values go through, if this process is that of the transformed simulator."""
     errors: Sequence[AddedProcess] = ()
     sites_of: SitesOf = exact_sites
+    derived: DerivedInput | None = None
+    """With one, the factors have a further column, and there must be a warp."""
 
     @classmethod
     def of(cls, factors: Sequence[Factor], scale: Tensor | None = None, warp: Warp | None = None) -> Prior:
@@ -89,11 +92,15 @@ class Prior(Process):
 
     @lazy
     def kernel(self) -> Covariance:
-        return Covariance(self.branches, self.warp, self.boundaries, self.sites_of)
+        return Covariance(self.branches, self.warp, self.derived, self.boundaries, self.sites_of)
 
     def locate(self, rows: Rows) -> Rows:
         """The rows with whatever the other methods share."""
-        return self.kernel.locate(with_known(rows, self.errors[0].boundaries) if self.errors else rows)
+        if self.errors:
+            rows = with_known(rows, self.errors[0].boundaries)
+        elif self.derived and self.boundaries:
+            rows = with_known(rows, self.boundaries)
+        return self.kernel.locate(rows)
 
     def _takes(self, first: Segment, second: Segment) -> bool:
         """Whether any slopes across columns can stay together."""
@@ -137,7 +144,7 @@ class Prior(Process):
         return self.kernel.round_off(rows if all(self._takes(own, own) for own in rows) else expanded(rows))
 
     def deviations(self, shape: torch.Size) -> Paths:
-        fourier = FourierFeatures(self.factors, self.warp, FEATURES, seed=int(torch.randint(2**31, ())))
+        fourier = FourierFeatures(self.factors, self.warp, self.derived, FEATURES, seed=int(torch.randint(2**31, ())))
         weights = torch.randn(*shape, FEATURES, dtype=torch.float64, device=fourier.frequencies.device)
         errors = [error.paths(shape) for error in self.errors]
 

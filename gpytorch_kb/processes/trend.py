@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial, reduce
+from operator import mul
 
+import numpy as np
 import torch
+from numpy.polynomial import Legendre, Polynomial
 from torch import Tensor
 
 from gpytorch_kb.boundaries.projected import Function
@@ -18,7 +21,7 @@ class Trend:
     known: Tensor | Function
     """One level for each member of a batch, or a function that gives `... x n` values."""
     degree: int = -1
-    """Of the unknown polynomial: -1 for none, 0 for a constant, 1 for a plane."""
+    """Of the unknown polynomial: -1 for none, 0 for a constant, 1 for a plane, 2 for any other."""
     box: Tensor | None = None
     """The `2 x d` box over which the plane's coefficients are scaled."""
     tilt: Tensor | float = 1.0
@@ -58,3 +61,37 @@ class Trend:
 
     def _with_coefficients(self, coefficients: Tensor, x: Tensor, wrt: Wrt) -> Tensor:
         return (self.mean(x, wrt) + self.basis(x, wrt) @ coefficients)[..., 0]
+
+
+@cache
+def _legendre(degree: int, order: int) -> np.ndarray:
+    """Column j has the coefficients of the powers in a derivative of the j-th orthonormal Legendre polynomial."""
+    table = np.zeros((degree + 1, degree + 1))
+    for own in range(degree + 1):
+        coefficients = Legendre.basis(own).deriv(order).convert(kind=Polynomial).coef
+        table[: len(coefficients), own] = coefficients * (2 * own + 1) ** 0.5
+    return table
+
+
+def legendre_products(x: Tensor, wrt: Wrt, box: Tensor, terms: Tensor) -> Tensor:
+    """`... x n x q` derivatives of products of Legendre polynomials over the box. `terms` has their `q x d` degrees."""
+    degree, half = int(terms.max()), (box[1] - box[0]) / 2
+    powers = ((x - box.mean(0)) / half)[..., None] ** torch.arange(degree + 1).to(x)
+    orders = [wrt.count(column) for column in range(len(half))]
+    tables = x.new_tensor(np.stack([_legendre(degree, order) for order in orders]))
+    by_column = torch.einsum("...cp,cpj->...cj", powers, tables / (half ** x.new_tensor(orders))[:, None, None])
+    # Each term has few columns in which it is not 1, so only those are gathered.
+    matters = (terms > 0) | terms.new_tensor(orders, dtype=torch.bool)
+    columns = matters.argsort(stable=True, descending=True)[:, : max(1, int(matters.sum(1).max()))]
+    places = columns * (degree + 1) + terms.gather(1, columns)
+    return reduce(mul, [by_column.flatten(-2).index_select(-1, own) for own in places.T])
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolynomialTrend(Trend):
+    terms: Tensor
+    """As for `legendre_products`, with the constant first."""
+
+    def basis(self, x: Tensor, wrt: Wrt) -> Tensor:
+        assert self.box is not None
+        return legendre_products(x, wrt, self.box, self.terms)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ from gpytorch_kb.state.spec import Spec
 BATCH_ENTRIES = 160_000
 """Rows times outputs. Larger batches are no quicker, and fragment the memory."""
 MOST_PATTERNS = 1000
+
+AnyGroup = TypeVar("AnyGroup", bound=Group)
 
 
 def patterns(runs: Runs, outputs: np.ndarray) -> list[np.ndarray]:
@@ -116,6 +118,11 @@ def _with_constant_noise(member: Member) -> Member:
     return member if member.run_noise is None else member.with_parts(RunNoise.constant(member.run_noise.variance))
 
 
+def _fitted_to_share(group: AnyGroup) -> AnyGroup:
+    group.stored.options = replace(group.stored.options, is_shared=True)
+    return group.fitted_alone()
+
+
 @dataclass(frozen=True, eq=False)
 class SharedGroup(Group):
     weights: Mapping[int, Tensor] | None = None
@@ -183,10 +190,10 @@ class SharedGroup(Group):
     def fitted(self, runs: Runs, spec: Spec, warm: bool) -> Self:
         if warm and self.stored.read()[0].calibration.student_t and not self.lacks_noise:
             return replace(self, weights=None)  # The variances and weights follow the runs anyway.
-        group = replace(self.fitted_alone(), weights=None)
+        group = replace(_fitted_to_share(self), weights=None)
         if self.stored.options.learnt:
             chosen = self.outputs[representatives(values_of(runs, self.outputs))].tolist()
-            others = [spec.group_to_share(runs, output).fitted_alone() for output in chosen if output != self.lead]
+            others = [_fitted_to_share(spec.group_to_share(runs, output)) for output in chosen if output != self.lead]
             with torch.no_grad():
                 group.stored.assign(group._pooled(runs, spec, [group, *others]))
         return group
