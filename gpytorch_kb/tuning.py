@@ -166,3 +166,12 @@ SHARED_PROBES, SHARED_PROBES_TOLERANCE = 32, 50.0
 """Shared members are compared at the first probes, unless the rest and the edges show this many times the variance."""
 NEAR_OUTPUTS = 0.15
 """Scores are smoothed over about this share of the outputs. Less gives kinks in curves, and more blurs a front."""
+
+# The blend with principal components
+
+MOST_BLENDED_OUTPUTS, MOST_BLENDED_RUNS = 12, 500
+"""Each output costs a stationary fit. On curves, the outputs' own GPs are several times better than the components'."""
+MOST_BLENDED_SHARE = 0.5
+"""The intervals are those of the outputs' own GPs, so these must keep most of the say."""
+LEAST_BLEND_GAIN = 0.05
+"""In the mean squared leave-one-out error. A smaller one is not worth the slower predictions."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy.integrate import solve_ivp
-from scipy.special import erfc
+from scipy.special import log_ndtr
 
 from simulators.biology import drug_slope
 from simulators.problem import from_numpy
@@ -97,10 +97,9 @@ def resonance(X):
 def travelling_front(X):
     """A solute along a column after one day, carried by a flow, dispersed and decaying."""
     decay, speed, dispersion, inlet = X.T[:, :, None]
-    fast, width = np.sqrt(speed**2 + 4 * decay * dispersion), 2 * np.sqrt(dispersion)
-    ahead, behind = (erfc((TIMES - sign * fast) / width) for sign in (1, -1))
-    rates = [(speed - sign * fast) / (2 * dispersion) for sign in (1, -1)]
-    return inlet / 2 * (np.exp(rates[0] * TIMES) * ahead + np.exp(rates[1] * TIMES) * behind)
+    fast, width = np.sqrt(speed**2 + 4 * decay * dispersion), np.sqrt(2 * dispersion)
+    logs = [(speed - own) * TIMES / width**2 + log_ndtr((own - TIMES) / width) for own in (fast, -fast)]
+    return inlet * np.exp(logs).sum(0)
 
 
 def pendulum(X):

@@ -115,6 +115,8 @@ def leave_one_out(model: KnownBoundaryGP) -> Any:
         exact = valued[:, outputs[0]] & (runs.variance[:, outputs[0]] == 0)
         exact &= not math.isnan(ensemble.data.new_variance)
         found[..., outputs] = _of_runs(ensemble, runs.X, exact).view(2, -1, len(Y)).mT
+    if state.components.suits(runs):
+        found[0] = found[0].lerp(state.components.left_out(runs), state.components.shares.to(Y))
     # A run that gives no row of its own, on a boundary or exactly repeated, is still known without it.
     if (still_known := (found[0].isnan() & valued).any(1)).any():
         known, own = model.predict(runs.X[still_known]), found[:, still_known]

@@ -44,8 +44,8 @@ class Candidate(NamedTuple):
 
     @property
     def score(self) -> float:
-        estimates = torch.tensor([self.risk, min(self.left_out, 1e300), self.miss, self.optimism], dtype=torch.float64)
-        return max(score(*estimates).item(), self.least_score)
+        estimates = torch.tensor([self.risk, min(self.left_out, 1e300), self.miss], dtype=torch.float64)
+        return max(score(*estimates).item() * self.optimism**-tuning.FORGIVEN, self.least_score)
 
 
 def optimism(unknowns: float, rows: float) -> float:
@@ -93,7 +93,9 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
         if member.transform is not None and (calibrated := conditioned.member.transform):
             member = member.with_parts(calibrated.of_member(member.transform, place))
         member = replace(member.rescaled(ratio), calibration=Calibration(factor, search.is_profiled))
-        candidates.append(Candidate(member, loss, risk, error, miss, means.expand(len(found), -1)[place], for_tuning[place]))
+        candidates.append(
+            Candidate(member, loss, risk, error, miss, means.expand(len(found), -1)[place], for_tuning[place])
+        )
     return candidates
 
 

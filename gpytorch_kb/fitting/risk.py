@@ -39,9 +39,9 @@ def left_out_error(conditioned: Conditioned, rows: Observations) -> Tensor:
     return errors[..., counted].square().nanmean(-1)
 
 
-def score(risk: Tensor, left_out: Tensor, miss: Tensor, optimism: Tensor) -> Tensor:
+def score(risk: Tensor, left_out: Tensor, miss: Tensor) -> Tensor:
     """A member's expected squared error. `miss` is its largest at an exact run, over the output's spread."""
-    estimate = risk ** (1 - tuning.LEFT_OUT_SHARE) * left_out**tuning.LEFT_OUT_SHARE * optimism**-tuning.FORGIVEN
+    estimate = risk ** (1 - tuning.LEFT_OUT_SHARE) * left_out**tuning.LEFT_OUT_SHARE
     return (estimate * (miss / tuning.MOST_MISS).clamp(1, 1e6).square()).nan_to_num(torch.inf, torch.inf)
 
 

@@ -94,9 +94,7 @@ def share(members: Sequence[Member], problem: Problem, rows: Observations) -> Sh
     risks = risks.maximum(variances.mean(-1) / tuning.SHARED_PROBES_TOLERANCE) + calibration * floor
     left_out = calibration * (left_out_error(conditioned, rows).nan_to_num(1.0) + floor)
     spreads = rows.level.std(-1, correction=0) + tuning.MOST_MISS * sizes + 1e-200
-    scores = score(
-        risks, left_out, conditioned.largest_miss(rows) / spreads.nan_to_num(math.inf), torch.ones_like(calibration)
-    )
+    scores = score(risks, left_out, conditioned.largest_miss(rows) / spreads.nan_to_num(math.inf))
     return Shared(
         conditioned, factors, scores.where(suits, torch.inf), means[..., : tuning.PROBES].expand(*scores.shape, -1)
     )

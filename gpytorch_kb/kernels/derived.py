@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from gpytorch_kb.inputs import Wrt
 from gpytorch_kb.jets import Jet, compose, splits
 from gpytorch_kb.kernels.rows import Segment, join
 from gpytorch_kb.kernels.warp import Warp, Warped
+from gpytorch_kb.lazy import lazy
 
 DerivedInput = Callable[[Segment], Jet]
 """Gives z at a segment's points. It must not vary with a column in which the kernel is conditioned on a boundary."""
@@ -22,8 +24,15 @@ class Widened(Warped):
 
     def __init__(self, warp: Warp, segment: Segment, derived: DerivedInput) -> None:
         super().__init__(warp, segment.points)
-        self.derived, self.column = derived(segment), segment.points.shape[-1]
+        self._jet, self.column = partial(derived, segment), segment.points.shape[-1]
         self._total: dict[Wrt, list[tuple[Wrt, Tensor]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: own for name, own in self.__dict__.items() if name != "derived"}  # A jet cannot be pickled.
+
+    @lazy
+    def derived(self) -> Jet:
+        return self._jet()
 
     @property
     def points(self) -> Tensor:

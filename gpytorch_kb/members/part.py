@@ -44,8 +44,8 @@ class Part:
     """A part's fields are its *numbers*: `... x size` tensors in raw units, which are all that is saved of it.
 
     The leading dimensions are those of a batch. Members can share a batch if, in each slot but the transform's, their
-    parts are of one `family` or absent. A family is a class that has a `saved_as` and its subclasses, which may differ only in how they
-    start, what they learn and what they are called.
+    parts are of one `family` or absent. A family is a class that has a `saved_as` and its subclasses, which may differ
+    only in how they start, what they learn and what they are called.
     """
 
     slot: ClassVar[str]

@@ -1,4 +1,4 @@
-"""A sparse polynomial trend, whose terms are chosen from the runs. Its coefficients have a flat prior, like a plane's."""
+"""A sparse polynomial trend, whose terms are chosen from the runs. Its coefficients have a flat prior."""
 
 from __future__ import annotations
 

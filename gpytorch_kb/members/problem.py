@@ -161,7 +161,7 @@ class Problem:
             return points.new_empty(0)
 
     def known_values(self, rows: Observations) -> tuple[Tensor, Tensor]:
-        """The boundaries' `... x n x J` values at the projections of the rows and the probes, and those on the edges."""
+        """The `... x n x J` values at the projections of the rows and the probes, and those on the edges."""
         layout, probes = self.data.layout, self.probes[0]
         if layout.boundaries and layout.level is None:
             jets = [self.data.boundaries.jet(segment.points, segment.known) for segment in (rows.rows[0], probes)]

@@ -1,6 +1,6 @@
 """From the constructor's arguments to a model's state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpytorch_kb.boundaries.outputs import ForOutputs
 from gpytorch_kb.data.reading import CONSTRUCTOR, Columns, Tables, read_runs, read_variances
 from gpytorch_kb.data.runs import Derivatives, Runs
 from gpytorch_kb.inputs import ArrayLike, Names, as_bounds, as_tensor, column_label, column_names, require_same_order
+from gpytorch_kb.state.components import Components
 from gpytorch_kb.state.grouping import grouped, regrouped
 from gpytorch_kb.state.spec import Spec
 from gpytorch_kb.state.state import State
@@ -74,6 +75,7 @@ def build_state(
     derivatives: Sequence[Derivatives] = (),
     bounds: ArrayLike = None,
     groups: Sequence[Any] | None = None,
+    components: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> State:
     """The `options` are those of `build_group`."""
@@ -96,4 +98,5 @@ def build_state(
             require_same_order(options["bounds"], runs.X, CONSTRUCTOR.X, names)
     known = [ForOutputs(each, count, output_names) for each in resolve_boundaries(boundaries, dim, names)]
     spec = Spec(known, names, output_names, options, _noise(given.variance, runs, columns))
-    return State(runs, spec, grouped(runs, spec) if groups is None else regrouped(runs, spec, groups))
+    groups = grouped(runs, spec) if groups is None else regrouped(runs, spec, groups)
+    return State(runs, spec, groups, components=Components(components))

@@ -17,6 +17,7 @@ from gpytorch_kb.data.scales import Scales
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.members.options import Doubted, FitOptions, Learnt
 from gpytorch_kb.state.build_group import emulated
+from gpytorch_kb.state.components import Components
 from gpytorch_kb.state.format_1 import to_format_2
 from gpytorch_kb.state.format_2 import to_format_3
 from gpytorch_kb.state.group import Group
@@ -69,6 +70,7 @@ def save(state: State, path: str | os.PathLike) -> None:
         "boundaries": signature.of_boundaries(state.boundaries, state.data.samples.probes),
         "trend": _of_trend(state.data),
         "groups": [*map(_of_group, state.groups)],
+        "components": state.components.numbers(),
     }
     storage.write(path, KIND, VERSION, content)
 
@@ -123,4 +125,5 @@ def load(path: str | os.PathLike, boundaries: Iterable[Any], trend: Any, build_k
     spec = Spec(
         known, names, output_names, options | ({"kernel": build_kernel} if build_kernel else {}), content["noise"]
     )
-    return State(runs, spec, [_group(record, runs, spec, build_kernel) for record in content["groups"]])
+    groups = [_group(record, runs, spec, build_kernel) for record in content["groups"]]
+    return State(runs, spec, groups, components=Components(content["components"]))

@@ -171,4 +171,5 @@ def _of_outputs(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_format_3(content: dict[str, Any]) -> dict[str, Any]:
-    return content | (_of_outputs(content) if "groups" in content else _of_one_output(content)) | {"version": 3}
+    migrated = _of_outputs(content) if "groups" in content else _of_one_output(content)
+    return content | migrated | {"components": {}, "version": 3}

@@ -27,6 +27,7 @@ from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.processes.posterior import Posterior, condition
 from gpytorch_kb.processes.process import Process
 from gpytorch_kb.processes.stacked import Stacked
+from gpytorch_kb.state.components import Components, fitted_components, may_blend
 from gpytorch_kb.state.group import Group, Served
 from gpytorch_kb.state.grouping import grouped
 from gpytorch_kb.state.shared import SharedGroup
@@ -66,6 +67,7 @@ class State:
     spec: Spec
     groups: Sequence[Group]
     fantasies: tuple[Fantasy, ...] = ()
+    components: Components = field(default_factory=Components)
     _cache: tuple[Fingerprint, Known] = field(default_factory=lambda: ([], {}), init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +87,7 @@ class State:
 
     @lazy
     def stored(self) -> nn.Module:
-        return nn.ModuleList([group.stored for group in self.groups])
+        return nn.ModuleList([*(group.stored for group in self.groups), *[self.components] * len(self.output_shape)])
 
     @property
     def data(self) -> TrainingData:
@@ -101,9 +103,11 @@ class State:
         return tuple(each.known for each in self.spec.known)
 
     def hyperparameters(self) -> dict[str, Any]:
+        blend = {name: own.tolist() for name, own in self.components.numbers().items()}
+        found: dict[str, Any] = {"components": blend} if blend else {}
         if not self.output_shape:
-            return self.groups[0].hyperparameters()
-        return {"groups": [group.outline() | group.hyperparameters() for group in self.groups]}
+            return self.groups[0].hyperparameters() | found
+        return {"groups": [group.outline() | group.hyperparameters() for group in self.groups]} | found
 
     def _fingerprint(self) -> Fingerprint:
         return [group.stored.fingerprint() for group in self.groups]
@@ -142,6 +146,7 @@ class State:
     def _process(self) -> Process:
         outputs, ensembles, _ = zip(*self.served(), strict=True)
         process = Stacked([own.process for own in ensembles], outputs) if self.output_shape else ensembles[0].process
+        process = self.components.blended(process, self.runs, bool(self.output_shape))
         for fantasy in self.fantasies:
             process = self._imagine(process, fantasy)
         return process
@@ -232,13 +237,17 @@ class State:
 
     def copy(self) -> State:
         """With its own copy of the hyperparameters."""
-        return replace(self, groups=[group.copy() for group in self.groups])
+        return replace(
+            self, groups=[group.copy() for group in self.groups], components=Components(self.components.numbers())
+        )
 
     def to(self, device: torch.device) -> State:
         fantasies = tuple(
             Fantasy._make(part if part is None else part.to(device) for part in f) for f in self.fantasies
         )
-        return State(self.runs.to(device), self.spec, [group.to(device) for group in self.groups], fantasies)
+        return State(
+            self.runs.to(device), self.spec, [group.to(device) for group in self.groups], fantasies, self.components
+        )
 
     def with_stored_noise(self) -> State:
         return replace(self, groups=[group.with_stored_noise() for group in self.groups])
@@ -278,7 +287,7 @@ class State:
                 group, served = self._grown(number, runs, own)
             groups.append(group)
             known |= {} if served is None else {(State._served_by, number): served}
-        return State(runs, self.spec, groups)._knowing(known)
+        return self._with_other_runs(runs, groups)._knowing(known)
 
     def with_runs(self, runs: Runs, keep_bounds: bool) -> State:
         """With these runs in place of its own, and the scales that they give. It shares its hyperparameters."""
@@ -286,7 +295,13 @@ class State:
         for group in self.groups:
             with self.spec.blaming(group.lead, runs):
                 groups.append(group.with_data(group.data.rescaled(group.as_own(runs), keep_bounds)))
-        return State(runs, self.spec, groups)
+        return self._with_other_runs(runs, groups)
+
+    def _with_other_runs(self, runs: Runs, groups: Sequence[Group]) -> State:
+        """The components of a subset lack the other outputs of these runs, and exact ones cannot take new noise."""
+        were_noisy, are_noisy = ([math.isnan(own.data.new_variance) for own in each] for each in (self.groups, groups))
+        keeps_blend = were_noisy == are_noisy and not self.components.others.numel()
+        return State(runs, self.spec, groups, components=Components(self.components.numbers() if keeps_blend else None))
 
     def replanned(self, more: Runs | None, like: State | None) -> State:
         """With any further runs and the same bounds, ready to be fitted, from the hyperparameters of any `like`."""
@@ -307,7 +322,17 @@ class State:
         for group in groups:
             with self.spec.blaming(group.lead, self.runs):
                 fitted.append(group.fitted(self.runs, self.spec, warm))
-        return State(self.runs, self.spec, fitted)
+        state = State(self.runs, self.spec, fitted, components=self.components)
+        return state if warm or not fitted[0].stored.options.learnt else state._with_fitted_components()
+
+    def _with_fitted_components(self) -> State:
+        """Boundaries make the outputs' own GPs far the better. Other options say what the user wants of each output."""
+        options = self.groups[0].stored.options
+        is_default = options.learnt.shape and options.average and not options.log_output and options.doubted.values
+        if not (is_default and self.data.stated_trend == "auto" and not self.spec.known and may_blend(self.runs)):
+            return replace(self, components=Components())
+        components = fitted_components(self.runs, served := self.served(), self.bounds, self.new_noise())
+        return replace(self, components=components)._knowing({(State._served,): served})
 
     def subset(self, outputs: Sequence[int]) -> State:
         """The same members, for some of the outputs."""
@@ -320,4 +345,4 @@ class State:
                 groups.append(group.copy().within(places, runs, spec, served))
         if len(groups) == 1 and not isinstance(groups[0], SharedGroup):  # It is now like any model of one output.
             spec = replace(spec, known=[ForOutputs(known, 1, None) for known in groups[0].data.layout.originals])
-        return State(runs, spec, groups)
+        return State(runs, spec, groups, components=self.components.within(outputs, self.runs))

@@ -130,4 +130,6 @@ def summary(state: State) -> str:
     if state.fantasies or any(group.stored.is_at_defaults for group in state.groups):
         return f"{title} ({'with fantasies' if state.fantasies else 'not fitted'})"
     lines = _of_outputs(state) if state.output_shape else _of_one_output(state)
+    if state.components.suits(state.runs):
+        lines = [*lines, ("blend", f"up to {state.components.shares.max():.0%} from the principal components")]
     return "\n".join([title, *(f"  {label:<11} {text}" for label, text in lines)])

@@ -52,6 +52,9 @@ KERNELS = {
     )
 }
 POWER, LOG = box_cox(0.3, [1, 3, 5]), box_cox(0, [1, 3, 5])
+LOGIT, FORMULA = {"logit": {"ends": [1, 5], "tightness": [3, 8]}}, {"formula": {"sharpness": 0.8, "per_unit": 1}}
+TERMS = [0, 0, 0, 1, 0, 0, 0, 2, 0, 1, 1, 1]
+POLYNOMIAL = {"polynomial": {"degrees": TERMS, "box": [0, 0, 0, 1, 1, 1], "cost": 0, "unexplained": 0}}
 LIMITS = {"limits": {"kinds": [0, 2, 0], "tail": [0.3] * 3, "middle": [0.2] * 3}}
 
 
@@ -115,8 +118,18 @@ class FirstMoments(Moments):
 
 
 def average():
-    others = [member(POWER | departure(1.0), kernel="rbf"), member(LOG | departure(0.5, 0.5), warp={"stretch": 0.7})]
+    others = [
+        member(POWER | departure(1.0), kernel="rbf"),
+        member(LOGIT | FORMULA | departure(0.5, 0.5), warp={"stretch": 0.7}),
+    ]
     return model(FACE, calibration={}, weight=0.5, members=[own | {"weight": 0.25} for own in others])
+
+
+def blended():
+    """One output of two."""
+    rotation, others = [[0.6, 0.8], [0.8, -0.6]], RUNS[:, 1:2].cos()
+    numbers = {"rotation": rotation, "lengthscale": [[0.5] * 3, [0.9] * 3], "noise": [0, 0], "others": others}
+    return model([], components=numbers | {"shares": [0.4]})
 
 
 PROCESSES = {
@@ -147,6 +160,11 @@ PROCESSES = {
     "on a sampled face": (FACE, lambda: model([*FACE, CORNER[1].sampled(BOX, 7)], samples=[FACE_FIT])),
     "with a limit": (SLOPED[1:], lambda: model([SLOPED[1], LIMIT], LIMITS, gradients=True, warp={"growth": 0.3})),
     "departure from a limit": ([], lambda: model([LIMIT], departure(1.0), gradients=True)),
+    "saturating": (MANY, lambda: model(MANY, LOGIT, gradients=True)),
+    "polynomial": (CORNER, lambda: model(CORNER, POLYNOMIAL, gradients=True)),
+    "with the formula": (FACE, lambda: model(FACE, FORMULA, gradients=True, warp={"stretch": 0.7, "growth": 0.2})),
+    "departure with the formula": (CORNER, lambda: model(CORNER, FORMULA | LOGIT | departure(1.0), gradients=True)),
+    "blended": ([], blended),
     "a batch of unlike members": (FACE, average),
     "the default fit": (FACE, lambda: KnownBoundaryGP(RUNS, f(RUNS), FACE, bounds=BOX).fit().state.process()),
     "one of a few outputs": (FACE, lambda: FirstOutput(2)),
