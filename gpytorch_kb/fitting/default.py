@@ -92,7 +92,7 @@ class _Fit:
         self, search: Search, members: Sequence[Member], budget: tuning.Budget, twins: Sequence[Member] = ()
     ) -> list[Candidate]:
         """Improve the members and assess them. If the twins of the first show noise, do that again with it."""
-        count, most = len(members), tuning.MOST_MEMBERS if self.problem.options.average else tuning.RIVALS
+        count, most = len(members), tuning.SURVIVORS if self.problem.options.average else tuning.RIVALS
 
         def promising(found: list[Found]) -> list[int]:
             best = list(range(count))

@@ -50,6 +50,10 @@ class Logit(OutputTransform, saved_as="logit"):
     def ranges(self, problem: Problem) -> Ranges:
         return {"tightness": TIGHTNESS._replace(unit=torch.ones_like(self.tightness))} if problem.learnt.shape else {}
 
+    @property
+    def choices(self) -> float:
+        return len(self.ends)
+
     def neutral(self) -> Self:
         return replace(self, tightness=torch.zeros_like(self.tightness))
 

@@ -28,6 +28,13 @@ CHOICES_PER_TERM = 0.5
 """Beyond the cost of naming it. With none, a polynomial wins weight on rough and noisy runs, and loses accuracy."""
 
 
+def _candidates(points: Tensor) -> Tensor:
+    """On a grid, a degree near the number of levels would fit any values, and hide its error between them."""
+    terms = points.new_tensor(ranked_terms(points.shape[1], min(CANDIDATES_PER_VALUE * len(points), MOST_CANDIDATES)))
+    levels = points.new_tensor([len(column.unique()) for column in points.T])
+    return terms[(terms <= levels / 2).all(1)]
+
+
 @dataclass(frozen=True, eq=False)
 class SparsePolynomial(AddedTrend, saved_as="polynomial"):
     degrees: Tensor
@@ -48,9 +55,9 @@ class SparsePolynomial(AddedTrend, saved_as="polynomial"):
         if not (cls.is_allowed(problem) and len(rows) >= LEAST_VALUES and box.shape[1] <= MOST_INPUTS):
             return None
         rows = rows[torch.from_numpy(np.random.default_rng(0).permutation(len(rows)) < MOST_VALUES).to(box.device)]
-        candidates = box.new_tensor(ranked_terms(box.shape[1], min(CANDIDATES_PER_VALUE * len(rows), MOST_CANDIDATES)))
+        candidates = _candidates(rows.points)
         basis, values = legendre_products(rows.points, (), box, candidates.long()), member.latent(problem.data, rows)
-        if not 0 < values.var() < math.inf:
+        if len(candidates) < 2 or not 0 < values.var() < math.inf:
             return None
         most = min(int(TERMS_PER_VALUE * len(rows)), MOST_TERMS, len(candidates))
         with one_blas_thread():

@@ -243,7 +243,7 @@ def dose(x):
 def test_a_boundary_near_zero_is_not_logged(start):
     X, edge = points(25, DOSE_BOX), KnownBoundary({0: 0.0}, start)
     model, on = fit(X, start + dose(X), [edge], bounds=DOSE_BOX), edge.project(points(50, DOSE_BOX, 1))
-    assert "output" not in str(model)
+    assert "log output" not in str(model) and "power" not in str(model)
     assert 0.5 < (model.predict(on, (0,)).mean / gradient(dose, on)[:, 0]).median() < 2
 
 
