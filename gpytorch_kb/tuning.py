@@ -82,7 +82,7 @@ MOST_MISS = 1e-3
 """The share of the spread by which the nugget may take a mean off an exact run before the member's score suffers."""
 MOST_MEMBERS, MOST_MEMBERS_FOR_MANY_ROWS, ROWS_FOR_FEWER_MEMBERS = 4, 2, 1000
 """More members are a little more accurate, and every prediction pays for each."""
-SURVIVORS, RIVALS = 6, 2
+SURVIVORS, RIVALS = 5, 2
 """The candidates that go on after the review, and with `average=False`. Fewer are quicker, but lose slow starters."""
 LEAST_WEIGHT = 0.03
 """So light a member barely moves the mean, but its disagreement still widens the intervals where that is needed."""
