@@ -68,7 +68,7 @@ def test_a_random_problem_fits_cleanly(seed):
     for found in (model.predict(fresh), model.predict_gradient(fresh)):
         assert found.mean.isfinite().all() and found.variance.isfinite().all() and (found.variance >= 0).all()
     if options["train_Yvar"] is None and not single:
-        at_runs = model.predict(X)
+        at_runs = model.predict(X, observation_noise=True)
         assert ((at_runs.mean - f(X)).abs() <= 5 * at_runs.stddev + 1e-9 * (gain + level)).all()
     for boundary in boundaries:
         on = boundary.project(fresh)

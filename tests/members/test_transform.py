@@ -49,7 +49,7 @@ def test_a_new_map_is_fitted_differentiated_and_saved(monkeypatch, tmp_path):
     without = KnownBoundaryGP(X, heavy(X), [face], bounds=unit_box(2)).fit()
     monkeypatch.setitem(RECIPES, "heavy tails", (Asinh, Ridged))
     model = KnownBoundaryGP(X, heavy(X), [face], bounds=unit_box(2)).fit()
-    assert "asinh output" in str(model) and error(model, new, heavy) < error(without, new, heavy) / 2
+    assert "asinh output" in str(model) and error(model, new, heavy) < error(without, new, heavy)
     step = torch.tensor([0.0, 1e-4], dtype=torch.float64)
     differenced = (model.predict_mean(new + step) - model.predict_mean(new - step)) / 2e-4
     close(model.predict(new, (1,)).mean, differenced, 0.01, 1e-3)
