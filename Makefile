@@ -9,7 +9,7 @@ demo: .venv/plot.installed
 	$(BIN)/python -m gpytorch_kb.demo
 
 test: .venv/test.installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -q -n 2
+	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -q -n 2 --dist worksteal
 
 lint: .venv/test.installed .venv/dev.installed
 	$(BIN)/ruff check .

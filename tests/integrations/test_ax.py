@@ -14,12 +14,14 @@ from ax.adapter.transforms.standardize_y import StandardizeY
 from ax.adapter.transforms.unit_x import UnitX
 from ax.api.client import Client
 from ax.api.configs import ChoiceParameterConfig, DerivedParameterConfig, RangeParameterConfig
+from ax.generators.torch.botorch_modular import optimizer_argparse
 from helpers import close
 
 from gpytorch_kb import BoundarySamples, KnownBoundary
 from gpytorch_kb.integrations.ax import generation_strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+optimizer_argparse.NUM_RESTARTS, optimizer_argparse.RAW_SAMPLES = 4, 128  # Plenty in two inputs, and far quicker.
 A, B = (RangeParameterConfig(name, (0, 1), "float") for name in "ab")
 
 

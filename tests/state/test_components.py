@@ -12,7 +12,7 @@ X, NEW, BOX = points(40, 6), points(200, 6, 1), unit_box(6)
 
 def mixtures(x):
     """Both outputs depend on every input, while their sum and their difference each depend on half."""
-    first, second = torch.sin(5 * x[:, 0] * x[:, 1] + 2 * x[:, 2]), 0.6 * torch.cos(4 * x[:, 3] + 3 * x[:, 4] * x[:, 5])
+    first, second = torch.sin(5 * x[:, 0] * x[:, 1] + 2 * x[:, 2]), 0.4 * torch.cos(5 * x[:, 3] * x[:, 4] + 3 * x[:, 5])
     return torch.stack([first + second, 1000 * (first - second)], 1)
 
 
