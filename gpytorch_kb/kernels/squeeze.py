@@ -12,6 +12,8 @@ from gpytorch_kb.boundaries import KnownBoundary
 ABOVE, BELOW, LOGARITHMIC = 1, 2, 4
 """What a column has: a limit at plus or minus infinity, or both as their sum; or any limit, in a log input."""
 FAR = 1e150
+GENTLENESS = 3.0
+"""The asinh turns from a line to a logarithm within one over this share of the box."""
 
 
 def limits_of(boundaries: Iterable[KnownBoundary], logged: Tensor) -> Tensor:
@@ -42,15 +44,33 @@ class Squeeze(NamedTuple):
     def on(self, columns: list[int]) -> "Squeeze":
         return Squeeze(*(field[..., columns] for field in self))
 
-    def _opened(self, x: Tensor) -> Tensor:
-        logged, (lower, upper) = self.limits == LOGARITHMIC, self[:2]
+    def _from_origin(self, x: Tensor) -> Tensor:
+        """The argument of the asinh."""
+        lower, upper = self[:2]
         origin = torch.where(self.limits == ABOVE, lower, torch.where(self.limits == BELOW, upper, (lower + upper) / 2))
-        gentle = (3 * (x - origin) / (upper - lower)).clamp(-FAR, FAR).asinh()
-        return torch.where(logged, x.where(logged, 1.0).clamp(1 / FAR, FAR).log(), gentle)
+        return (GENTLENESS * (x - origin) / (upper - lower)).clamp(-FAR, FAR)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _opened(self, x: Tensor) -> Tensor:
+        """s."""
+        logged = self.limits == LOGARITHMIC
+        return torch.where(logged, x.where(logged, 1.0).clamp(1 / FAR, FAR).log(), self._from_origin(x).asinh())
+
+    def _closed(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """p / 2, and the tanh at the box's lower end, at its upper end and at x."""
         first, last = self._opened(self.lower), self._opened(self.upper)
         half = (last - first) / 2
         rate, middle = self.tail.exp() * (2 / half).clamp_max(1) / 2, first + half * (1 + self.middle)
         low, high, here = ((rate * (s - middle)).tanh() for s in (first, last, self._opened(x.clamp(-FAR, FAR))))
+        return rate, low, high, here
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _, low, high, here = self._closed(x)
         return torch.where(self.limits > 0, self.lower + (self.upper - self.lower) * (here - low) / (high - low), x)
+
+    def slope(self, x: Tensor) -> Tensor:
+        """In closed form, since a fit to gradients needs it at every step."""
+        (rate, low, high, here), width, x = self._closed(x), self.upper - self.lower, x.clamp(-FAR, FAR)
+        logged = self.limits == LOGARITHMIC
+        of_log = (x > 1 / FAR) / x.where(logged, 1.0).clamp_min(1 / FAR)
+        opening = torch.where(logged, of_log, GENTLENESS / width * (1 + self._from_origin(x).square()).rsqrt())
+        return torch.where(self.limits > 0, width / (high - low) * rate * (1 - here.square()) * opening, 1.0)

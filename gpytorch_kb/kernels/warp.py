@@ -70,8 +70,8 @@ class Warped:
     def __init__(self, warp: Warp, x: Tensor) -> None:
         self.warp, (self.excess, self.factor) = warp, warp.shape
         if (squeeze := warp.squeeze) is not None:
-            derivatives = derivatives_of(squeeze.__call__, x)
-            self._squeezed = Remembered(lambda wrt: derivatives(len(wrt)))
+            derivatives = derivatives_of(squeeze.slope, x)
+            self._squeezed = Remembered(lambda wrt: derivatives(len(wrt) - 1))
             x = squeeze(x)
         self.position = self.curved = (x - warp.lower) / warp.width
         self.turn: Tensor | float = 1.0
