@@ -16,53 +16,58 @@ from problems import HELD_OUT
 from scipy.stats import gmean
 from suites import DATA_FOLDER, SUITES, has_real_outputs
 from timing import header, row
-from trials import median_error, one_thread, score
+from trials import ERROR_FLOOR, one_thread, score
 
 from gpytorch_kb import tuning
-from gpytorch_kb.fitting.recipes import RECIPES
+from gpytorch_kb.fitting.recipes import POLYNOMIALS, RECIPES
+from gpytorch_kb.members.formula import FormulaInput
 
 
 def without_member(name):
-    return patch.dict(RECIPES, {key: own for key, own in RECIPES.items() if key != name}, clear=True)
+    recipes = RECIPES if name in RECIPES else POLYNOMIALS
+    return patch.dict(recipes, {key: own for key, own in recipes.items() if key != name}, clear=True)
+
+
+def without_part(kind):
+    return patch.object(kind, "start", lambda problem, member: None)
 
 
 NUMBERS = {
     "The allowance for tuning": {"OPTIMISM": 0},
+    "Sparing the scores part of that allowance": {"FORGIVEN": 0},
     "Leave-one-out in the weights": {"LEFT_OUT_SHARE": 0},
     "The fourth member": {"MOST_MEMBERS": 3},
-    "The review's patience: 6 evaluations for 12": {"AVERAGED": tuning.AVERAGED._replace(review=6)},
     "The last 10 evaluations": {"AVERAGED": tuning.AVERAGED._replace(evaluations=25)},
     "Shorter starting lengthscales": {"MOST_STARTS": 1},
     "The least rows for a plane": {"ROWS_PER_COEFFICIENT": 1},
-    "Logging inputs over decades": {"LOG_ODDS_OF_LOG_INPUT": 1e9},
-    "Marking down missed runs and wild maps": {"MOST_MISS": 1e9, "WILD": 1e9},
 }
-PATCHES = {f'The member "{name}"': partial(without_member, name) for name in RECIPES if "rotated" not in name}
+MEMBERS = [name for name in RECIPES | POLYNOMIALS if "rotated" not in name]
+PATCHES = {f'The member "{name}"': partial(without_member, name) for name in MEMBERS}
+PATCHES |= {"The formula as an input": partial(without_part, FormulaInput)}
 PATCHES |= {part: partial(patch.multiple, tuning, **numbers) for part, numbers in NUMBERS.items()}
-OPTIONS = {
-    "Averaging": {"average": False},
-    "Maps of the output": {"log_output": False},
-    "Logarithmic warps": {"log_inputs": ()},
-    "Noticing noise": {"train_Yvar": 0},
-}
+OPTIONS = {"Averaging": {"average": False}, "Maps of the output": {"log_output": False}}
+SLOW = {"SolarCell"}
+"""Its boundary takes far longer than the fit."""
+REAL_STRIDE = 3
+"""The outputs of one simulator are alike, so only some are used."""
 
 
 def measure(suite, name, part):
-    """The median error, coverage and seconds over the designs."""
+    """The error, coverage and seconds on the first design."""
     with one_thread(), warnings.catch_warnings(action="ignore"), PATCHES.get(part, nullcontext)():
         case, fit = suite.load(name, DATA_FOLDER), partial(default_fit, **OPTIONS.get(part, {}))
-        boundaries = case.boundaries if suite.with_boundaries else []
-        designs = range(len(case.designs) if suite is SUITES["physical"] else 1)  # The larger suites need no repeats.
-        errors, coverages, _, seconds = np.array([score(fit, design, boundaries, case) for design in designs]).T
-        return median_error(errors), np.median(coverages), np.median(seconds)
+        error, coverage, _, seconds = score(fit, 0, case.boundaries if suite.with_boundaries else [], case)
+        return max(error, ERROR_FLOOR), coverage, seconds
 
 
 def main(wanted):
-    suites = [SUITES[key] for key in ("physical", "uq", *["real"] * has_real_outputs(DATA_FOLDER))]
+    suites = [SUITES[key] for key in ("physical", "uq", "uq-plain", *["real"] * has_real_outputs(DATA_FOLDER))]
+    names = [[name for name in suite.names if name not in {*HELD_OUT, *SLOW}] for suite in suites]
+    names[3:] = [own[::REAL_STRIDE] for own in names[3:]]
 
     def run(part):
-        problems = [[(suite, name, part) for name in suite.names if name not in HELD_OUT] for suite in suites]
-        return [np.array(Parallel(-1)(delayed(measure)(*problem) for problem in each)) for each in problems]
+        each = zip(suites, names, strict=True)
+        return [np.array(Parallel(-1)(delayed(measure)(suite, name, part) for name in own)) for suite, own in each]
 
     whole = run(None)
     columns = *(suite.title for suite in suites), "Worst problem", f"Problems that cover under {LEAST_COVERAGE}"

@@ -132,6 +132,15 @@ def print_problems(title, records):
         )
 
 
+def print_costs(groups):
+    """What a correct boundary costs: our error with it over ours without it."""
+    for told, untold in (("physical", "physical-plain"), ("uq", "uq-plain")):
+        pairs = zip(groups.get(SUITES[told].title, ()), groups.get(SUITES[untold].title, ()), strict=False)
+        if costs := {first.name: first.error / second.error for first, second in pairs}:
+            worst = ", ".join(f"{name} {costs[name]:.2f}" for name in sorted(costs, key=costs.get, reverse=True)[:6])
+            print(f"\n{SUITES[told].title}, over none: median {np.median([*costs.values()]):.2f}; highest {worst}.")
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
@@ -164,6 +173,7 @@ def main(suites, problems, options, **settings):
         if problems and records:
             print_problems(title, records)
     print_summary(groups)
+    print_costs(groups)
 
 
 if __name__ == "__main__":
