@@ -19,13 +19,14 @@ from timing import header, row
 from trials import ERROR_FLOOR, one_thread, score
 
 from gpytorch_kb import tuning
-from gpytorch_kb.fitting.recipes import POLYNOMIALS, RECIPES
+from gpytorch_kb.fitting import recipes
 from gpytorch_kb.members.formula import FormulaInput
 
 
 def without_member(name):
-    recipes = RECIPES if name in RECIPES else POLYNOMIALS
-    return patch.dict(recipes, {key: own for key, own in recipes.items() if key != name}, clear=True)
+    """Through the module, since a worker would get only a copy of a dict that this script held."""
+    table = recipes.RECIPES if name in recipes.RECIPES else recipes.POLYNOMIALS
+    return patch.dict(table, {key: own for key, own in table.items() if key != name}, clear=True)
 
 
 def without_part(kind):
@@ -41,7 +42,7 @@ NUMBERS = {
     "Shorter starting lengthscales": {"MOST_STARTS": 1},
     "The least rows for a plane": {"ROWS_PER_COEFFICIENT": 1},
 }
-MEMBERS = [name for name in RECIPES | POLYNOMIALS if "rotated" not in name]
+MEMBERS = [name for name in recipes.RECIPES | recipes.POLYNOMIALS if not name.startswith(("rotated", "bounded"))]
 PATCHES = {f'The member "{name}"': partial(without_member, name) for name in MEMBERS}
 PATCHES |= {"The formula as an input": partial(without_part, FormulaInput)}
 PATCHES |= {part: partial(patch.multiple, tuning, **numbers) for part, numbers in NUMBERS.items()}

@@ -23,6 +23,7 @@ from gpytorch_kb.inputs import (
 )
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.processes.prediction import Prediction
+from gpytorch_kb.state.joint import correlation_of
 from gpytorch_kb.state.state import State
 
 PLANNED_OUTPUTS = 8
@@ -113,6 +114,15 @@ class Outputs:
     def noise(self) -> Tensor:
         """The `k` variances of a further run."""
         return torch.cat([part.source.new_noise().flatten() for part in self.parts])
+
+    def correlation(self, outputs: list[int]) -> Tensor | None:
+        """That of the errors in some of the outputs, unless they have separate models."""
+        source = self.parts[0].source
+        return (
+            correlation_of(source).among(outputs).dense()
+            if len(self.parts) == 1 and isinstance(source, State)
+            else None
+        )
 
     def in_order(self, data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
         """One number for each output, matched by name if both have names."""

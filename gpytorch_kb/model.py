@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from gpytorch_kb.inputs import (
     Names,
     Wrt,
     as_columns,
+    as_count,
     as_list,
     as_points,
     as_wrt,
@@ -27,14 +29,18 @@ from gpytorch_kb.inputs import (
     require_same_order,
     require_unambiguous,
 )
-from gpytorch_kb.kernels.rows import Segment
+from gpytorch_kb.kernels.rows import Segment, expanded
 from gpytorch_kb.optimize import outside_inference_mode
-from gpytorch_kb.processes.prediction import Prediction, predict, predict_mean
+from gpytorch_kb.processes.prediction import Prediction, predict, predict_mean, quantiles
 from gpytorch_kb.processes.process import Process
 from gpytorch_kb.state import files
 from gpytorch_kb.state.build import build_state
+from gpytorch_kb.state.joint import sample_paths
 from gpytorch_kb.state.state import State
 from gpytorch_kb.state.summary import summary
+
+PATH_ENTRIES = 1_000_000
+"""Values of sample paths at a time."""
 
 
 class KnownBoundaryGP(ExactModel):
@@ -60,6 +66,8 @@ class KnownBoundaryGP(ExactModel):
         log_inputs: The columns to take logarithms of, by index or name, or () for none. "auto" does so where the
             runs are spread over decades, and learns a shifted logarithm of the others.
         log_output: True emulates the logarithm, and False never transforms the output. "auto" learns how.
+        output_bounds: What the simulator can give, such as `(0, 1)` or `(0, None)`, or a dict of those by output.
+            Means, intervals and sample paths stay inside.
         average: False keeps only the best GP.
         lengthscale: Fixes it: a number or `d` of them, in GPyTorch's convention (theta / sqrt(2)).
         outputscale: Fixes the prior variance.
@@ -89,6 +97,7 @@ class KnownBoundaryGP(ExactModel):
         trend: str | float | Callable[[Tensor], Tensor] = "auto",
         log_inputs: str | Iterable[Column] = "auto",
         log_output: str | bool = "auto",
+        output_bounds: Any = None,
         average: bool = True,
         lengthscale: ArrayLike = None,
         outputscale: float | None = None,
@@ -98,7 +107,7 @@ class KnownBoundaryGP(ExactModel):
         log_inputs = list(log_inputs) if isinstance(log_inputs, Iterator) else log_inputs
         options = {"bounds": bounds, "derivatives": derivatives, "kernel": kernel, "trend": trend, **learnt}
         options |= {"log_inputs": log_inputs, "log_output": log_output, "average": average}
-        options |= {"lengthscale": lengthscale, "outputscale": outputscale}
+        options |= {"lengthscale": lengthscale, "outputscale": outputscale, "output_bounds": output_bounds}
         if isinstance(train_X, Tensor) and train_X.ndim == 3:
             folds = _folds(train_X, train_Y=train_Y, train_Yvar=train_Yvar, train_dY=train_dY)
             super().__init__([type(self)(boundaries=boundaries, **fold, **options) for fold in folds])
@@ -194,9 +203,24 @@ class KnownBoundaryGP(ExactModel):
         if wrts != [()]:
             state.require_slopes_at(X, wrts)
         found = predict(process, X, wrts, full_cov, block, dof)
+        if wrts != [()]:
+            found = _with_differencing_error(found, state, wrts)
         if not state.output_shape:
             return found
         return replace(found, mean=found.mean.transpose(-3, -2), variance=found.variance.transpose(-3, -2))
+
+    def _quantiles(self, X: Tensor, observation_noise: bool) -> Callable[[Tensor], Tensor]:
+        """Of the values, as the model is now. They are worked out only if they are asked for."""
+        state = self.state
+        process, block, dof = state.derived(_for_predicting)
+        noise, (lower, upper) = observation_noise * state.new_noise()[..., None], state.output_bounds()
+
+        @outside_inference_mode
+        def at(probabilities: Tensor) -> Tensor:
+            found = quantiles(process, X, block, dof, noise, probabilities)
+            return (found.mT if state.output_shape else found).clamp(lower, upper)
+
+        return at
 
     def predict(
         self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False, observation_noise: bool = False
@@ -215,13 +239,43 @@ class KnownBoundaryGP(ExactModel):
         state = self.state
         require_unambiguous(wrt := as_columns(wrt, "wrt"), "wrt", state.data.names)
         wrt = as_wrt(wrt, state.data.boundaries.dim, state.data.names)
-        found = self._predict(X, [wrt], full_cov)
+        found = self._predict(X := self._rows(X), [wrt], full_cov)
         variance, covariance = found.variance[..., 0], found.covariance
         if observation_noise and len(wrt) < 2:
             noise = state.row_noise([Segment(variance.new_empty(variance.shape[-1 - len(state.output_shape)], 0), wrt)])
             variance = variance + noise.t()
             covariance = None if covariance is None else covariance + noise.diag_embed()
-        return Prediction(found.mean[..., 0], variance, covariance, found.degrees_of_freedom)
+        skewed = None if wrt else self._quantiles(X.clone(), observation_noise)
+        return Prediction(found.mean[..., 0], variance, covariance, found.degrees_of_freedom, skewed)
+
+    @outside_inference_mode
+    @torch.no_grad()
+    def sample_paths(self, n: int, seed: int = 0) -> Callable[[ArrayLike], Tensor]:
+        """Draw `n` functions that the simulator might be. Each meets the boundaries and the exact runs.
+
+        They have the spread that `predict` states, the skew of its intervals, and the outputs' correlation.
+
+        Returns:
+            A fixed, differentiable function from `m x d` points to `n x m` values, or `n x m x k`.
+
+        Example:
+            >>> model = KnownBoundaryGP([[0.0], [1.0]], [2.0, 4.0], lengthscale=0.5, outputscale=1.0)
+            >>> model.sample_paths(3)([[0.0], [0.5]])[:, 0].round(decimals=3)
+            tensor([2., 2., 2.], dtype=torch.float64)
+        """
+        frozen, count = self.from_state(self.state), as_count(n, "n")
+        with torch.random.fork_rng():
+            torch.manual_seed(as_count(seed, "seed", least=0))
+            draw = sample_paths(frozen.state, count)
+        block = max(1, min(frozen.state.block, PATH_ENTRIES // (count * self.num_outputs)))
+
+        @outside_inference_mode
+        def paths(X: ArrayLike) -> Tensor:
+            points = frozen._points(X) if isinstance(X, Tensor) and X.requires_grad else frozen._rows(X)
+            values = torch.cat([draw([Segment(own)]) for own in points.split(block, -2)], -1)
+            return values.mT if frozen.state.output_shape else values
+
+        return paths
 
     def predict_gradient(self, X: ArrayLike, full_cov: bool = False) -> Prediction:
         """Predict the gradient at `m x d` points: `m x d` moments, or `m x k x d`. A covariance is `md x md`."""
@@ -268,6 +322,14 @@ class KnownBoundaryGP(ExactModel):
         """
         build = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else None
         return cls.from_state(files.load(path, boundaries, trend, build))
+
+
+def _with_differencing_error(found: Prediction, state: State, wrts: list[Wrt]) -> Prediction:
+    """A rounded function's slopes are not exact. `found` is `... x m x c`, with its derivatives in column order."""
+    each = sorted(own.wrt for own in expanded([Segment(found.mean, wrt) for wrt in wrts]))
+    added = state.differencing_variance(each).unsqueeze(-2).expand(*state.output_shape, *found.mean.shape[-2:])
+    covariance = None if found.covariance is None else found.covariance + added.flatten(-2).diag_embed()
+    return replace(found, variance=found.variance + added, covariance=covariance)
 
 
 def _for_predicting(state: State) -> tuple[Process, int, float]:

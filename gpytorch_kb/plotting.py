@@ -269,17 +269,17 @@ def plot_curve(
         if along is None
         else as_values(along, "along", model.num_outputs, unit="outputs")
     )
-    for mean, lower, upper in zip(
-        *(part.view(len(X), -1).cpu() for part in (prediction.mean, *prediction.interval())), strict=True
-    ):
-        ax.fill_between(places, lower, upper, color=ax.plot(places, mean)[0].get_color(), alpha=0.25, linewidth=0)
+    curves = zip(*(part.view(len(X), -1).cpu() for part in (prediction.mean, *prediction.interval())), strict=True)
+    for point, (mean, lower, upper) in zip(X.tolist(), curves, strict=True):
+        (line,) = ax.plot(places, mean, label=f"Mean at ({', '.join(f'{x:.3g}' for x in point)})")
+        band = ax.fill_between(places, lower, upper, color=line.get_color(), alpha=0.25, linewidth=0)
+    band.set_label("95% interval")
     if truth is not None:
-        ax.plot(
-            places,
-            as_outputs(truth(X), "The truth", len(X), model.num_outputs, model.output_names).T.cpu(),
-            "k--",
-            linewidth=1,
-        )
+        true = as_outputs(truth(X), "The truth", len(X), model.num_outputs, model.output_names)
+        ax.plot(places, true.T.cpu(), "k--", linewidth=1)[0].set_label("Truth")
+    ax.set_xlabel("Output" if along is None else str(getattr(along, "name", None) or "Place"), parse_math=False)
+    ax.set_ylabel("f")
+    ax.legend(fontsize="small")
     return ax
 
 

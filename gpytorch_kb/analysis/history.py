@@ -19,6 +19,8 @@ from gpytorch_kb.lazy import lazy
 
 CAUTION = 2.5
 """An input is ruled out only if it would be with the emulator's mean this many standard deviations nearer."""
+JOINT_CAUTION, UNEXPLAINED_SHARE = 2.0, 0.15
+"""The joint test widens the emulator's variances by the first, and doubts its correlations by the second."""
 MOST_CORRELATED = 500
 
 
@@ -28,6 +30,13 @@ def _without_worst(gaps: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
     added = (precision @ gaps[..., None])[..., 0].square() / precision.diagonal(dim1=1, dim2=2)
     kept = added.argsort(1)[:, :-1]
     return gaps.gather(1, kept), covariance.take_along_dim(kept[:, :, None], 1).take_along_dim(kept[:, None, :], 2)
+
+
+def _error_bound(correlation: Tensor | None, identity: Tensor) -> Tensor:
+    """A cautious covariance for the emulator's standardised errors. Any correlation is below k times the identity."""
+    if correlation is None:
+        return len(identity) * identity
+    return JOINT_CAUTION * correlation.lerp(identity, UNEXPLAINED_SHARE)
 
 
 class _Wave:
@@ -61,6 +70,7 @@ class _Wave:
         self.covariance: Tensor | None = None
         if variance.ndim == 2 and len(own) > self.nth:
             self.covariance = variance[own][:, own].to(like) + noise.diag()
+            self.error_bound = _error_bound(self.outputs.correlation(self.used), torch.eye(len(own)).to(like))
 
     def moments(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The `m x k` gaps from the observations, and the emulator's standard deviations."""
@@ -73,9 +83,8 @@ class _Wave:
     def _joint(self, gaps: Tensor, stddev: Tensor) -> Tensor:
         """The Mahalanobis distance of all but the forgiven outputs, as a normal score by Wilson and Hilferty's rule."""
         assert self.covariance is not None
-        count = len(self.used)
-        # However the emulator's errors are correlated, their covariance is below k times its diagonal.
-        total = self.covariance + torch.diag_embed(count * stddev.square() + 1e-10 * self.stddev.square())
+        errors = stddev[:, :, None] * self.error_bound * stddev[:, None, :]
+        total = self.covariance + errors + torch.diag(1e-10 * self.stddev.square())
         for _ in range(self.nth - 1):
             gaps, total = _without_worst(gaps, total)
         root, count = torch.linalg.cholesky(total), gaps.shape[1]

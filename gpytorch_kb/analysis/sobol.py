@@ -1,5 +1,6 @@
 """Sobol's sensitivity indices of the simulator, with the emulator's uncertainty about them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from gpytorch_kb.adapters import Description, describe
 from gpytorch_kb.design.space import from_unit
+from gpytorch_kb.hosts.stock import StockGP
 from gpytorch_kb.inputs import ArrayLike, Names, as_count, column_label
 from gpytorch_kb.optimize import outside_inference_mode
 
@@ -62,17 +64,23 @@ class SobolIndices:
         return "\n".join(lines + [f"and {count - 6:,} more outputs"] * (count > 6))
 
 
+def _paths(model: Any, found: Description) -> Callable[[Tensor], Tensor]:
+    """As `KnownBoundaryGP.sample_paths`, for any model."""
+    if not isinstance(source := found.source, StockGP):
+        return model.sample_paths(PATHS, seed=int(torch.randint(2**31, ())))
+    draw = draw_matheron_paths(model, torch.Size([PATHS]))
+    return lambda X: torch.cat([draw(source.units.from_raw(block)) for block in X.split(512)], -1)
+
+
 def _round(model: Any, found: Description, n: int, random: np.random.Generator) -> np.ndarray:
     """The `2 x PATHS x k x d` first-order and total indices of some new paths."""
-    dim, draw = found.bounds.shape[1], draw_matheron_paths(model, torch.Size([PATHS]))
-    units = getattr(found.source, "units", None)
+    dim, draw = found.bounds.shape[1], _paths(model, found)
     A, B = from_unit(
         torch.from_numpy(stats.qmc.Sobol(2 * dim, rng=random).random(n)).view(n, 2, dim), found.bounds
     ).unbind(1)
 
     def values(X: Tensor) -> np.ndarray:
-        each = [draw(block if units is None else units.from_raw(block)) for block in X.split(512)]
-        return torch.cat(each, -1).reshape(-1, n).cpu().numpy()
+        return draw(X).view(PATHS, n, -1).mT.reshape(-1, n).cpu().numpy()
 
     mixed = np.stack([values(torch.where(column, B, A)) for column in torch.eye(dim, dtype=torch.bool).to(A.device)])
     with np.errstate(all="ignore"):

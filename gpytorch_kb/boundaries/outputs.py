@@ -35,7 +35,7 @@ class ForOutputs:
         self.place[self.covered] = np.arange(len(self.covered))
         self.names = names and tuple(names[output] for output in self.covered)
         self.forget()
-        self._differences: Differences | None = None
+        self.differences: Differences | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_kept": []}
@@ -111,11 +111,11 @@ class ForOutputs:
             return self.values(X, True)[..., wrt[0]].T
         if not wrt:
             return self.values(X).T
-        if self._differences is None or not self._differences.box.equal(box):
+        if self.differences is None or not self.differences.box.equal(box):
             free, some = sorted({*range(X.shape[1])} - self.known.fixed.keys()), slice(None, None, 7)
-            self._differences = Differences(lambda x: self.values(x, chosen=some).sum(1), box, free, X[0])
+            self.differences = Differences(lambda x: self.values(x, chosen=some).sum(1), box, free, X[0])
         columns = torch.full((len(X),), wrt[-1], device=X.device)
-        return self._differences.slopes(partial(self._derivative, wrt[:-1], box, order), X, columns, box, order)
+        return self.differences.slopes(partial(self._derivative, wrt[:-1], box, order), X, columns, box, order)
 
     def derivative(self, X: Tensor, wrt: Wrt, box: Tensor, places: Tensor) -> Tensor:
         """Of the outputs at `places`. The last few calls are kept, since the next batch will ask for the same rows."""
@@ -157,3 +157,8 @@ class _BatchFunction(KnownFunction):
         if X.requires_grad and torch.is_grad_enabled():
             return Evaluate.apply(X, self, wrt, box, free, False)
         return self.source.derivative(X.detach(), wrt, box, self.places)
+
+    def error(self, wrt: Wrt) -> float:
+        """That of a sum of some of the outputs, so it is more generous still."""
+        is_given = self.source.known.function.has_gradient and len(wrt) == 1
+        return 0.0 if is_given or self.source.differences is None else self.source.differences.error(wrt)

@@ -37,6 +37,7 @@ class Report:
         pivoted_errors: Bastos and O'Hagan's uncorrelated errors, from the most uncertain point down.
             There is one for each point that the others leave any variance. None for leave-one-out.
         inputs: The `m` values of each input, by its label.
+        ends: Those of the predictions' 95% intervals, without noise. None for leave-one-out, whose are symmetric.
     """
 
     observed: Tensor
@@ -46,6 +47,7 @@ class Report:
     degrees_of_freedom: float
     pivoted_errors: Tensor | None = None
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    ends: tuple[Tensor, Tensor] | None = None
 
     @property
     def _round_off(self) -> float:
@@ -77,8 +79,10 @@ class Report:
 
     @property
     def _covered(self) -> Tensor:
-        lower, upper = self._total.interval(0.95)
-        return (lower <= self.observed) & (self.observed <= upper)
+        if self.ends is None:
+            return self.standardized_errors.abs() <= self._standard.ppf(0.975)
+        reach = torch.where(self.errors > 0, self.mean - self.ends[0], self.ends[1] - self.mean).relu()
+        return self.errors.square() <= reach.square() + self._standard.ppf(0.975) ** 2 * (self.noise + self._round_off)
 
     @property
     def _standard(self) -> Any:
@@ -194,6 +198,7 @@ class Reports:
     degrees_of_freedom: float
     names: Names
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    ends: tuple[Tensor, Tensor] | None = None
 
     def _report(self, outputs: int | slice) -> Report:
         seen = ~self.observed[:, outputs].isnan()
@@ -203,7 +208,8 @@ class Reports:
 
         inputs = {label: picked(values[:, None]) for label, values in self.inputs.items()}
         observed, mean, variance, noise = map(picked, (self.observed, self.mean, self.variance, self.noise))
-        return Report(observed, mean, variance, noise, self.degrees_of_freedom, None, inputs)
+        ends = self.ends and (picked(self.ends[0]), picked(self.ends[1]))
+        return Report(observed, mean, variance, noise, self.degrees_of_freedom, None, inputs, ends)
 
     def __len__(self) -> int:
         return self.observed.shape[1]

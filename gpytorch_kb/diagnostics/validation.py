@@ -58,8 +58,8 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
     if found.several:
         table = model.state.read(Tables(X, y, found.source.new_noise()[None] if variance is None else variance))
         own = found.predict(X)
-        dof = own.degrees_of_freedom
-        return Reports(table.Y, own.mean, own.variance, table.variance, dof, model.output_names, inputs)
+        dof, ends = own.degrees_of_freedom, own.interval()
+        return Reports(table.Y, own.mean, own.variance, table.variance, dof, model.output_names, inputs, ends)
     y = as_values(y, "y", len(X)).to(X)
     noise = as_variances(found.source.new_noise() if variance is None else variance, "variance", len(X)).to(X)
     marginal, first = found.predict(X), slice(MOST_JOINT_POINTS)
@@ -69,7 +69,8 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
         nugget = model.state.ensemble().nugget
         round_off += 30 * nugget * model.state.process().at([Segment(X[first])]).prior_variance.max()
     pivoted = _pivoted_errors((marginal.mean - y)[first], covariance, round_off.item())
-    return Report(y, marginal.mean, marginal.variance, noise, marginal.degrees_of_freedom, pivoted, inputs)
+    dof = marginal.degrees_of_freedom
+    return Report(y, marginal.mean, marginal.variance, noise, dof, pivoted, inputs, marginal.interval())
 
 
 def _of_runs(ensemble: Ensemble, X: Tensor, exact: Tensor) -> Tensor:
@@ -110,13 +111,13 @@ def leave_one_out(model: KnownBoundaryGP) -> Any:
     if (valued := ~Y.isnan()).sum(0).min() < 2:
         raise ValueError(_TOO_FEW)
     found = Y.new_empty(2, *Y.shape)
-    is_in_order = all(served.ensemble.is_in_order for served in state.served())
-    for outputs, ensemble, _ in (state if is_in_order else state.copy()).served():
+    for outputs, ensemble, _ in state.served_in_order():
         exact = valued[:, outputs[0]] & (runs.variance[:, outputs[0]] == 0)
         exact &= not math.isnan(ensemble.data.new_variance)
         found[..., outputs] = _of_runs(ensemble, runs.X, exact).view(2, -1, len(Y)).mT
     if state.components.suits(runs):
         found[0] = found[0].lerp(state.components.left_out(runs), state.components.shares.to(Y))
+    found[0] = found[0].clamp(*state.output_bounds())
     # A run that gives no row of its own, on a boundary or exactly repeated, is still known without it.
     if (still_known := (found[0].isnan() & valued).any(1)).any():
         known, own = model.predict(runs.X[still_known]), found[:, still_known]

@@ -10,7 +10,7 @@ from gpytorch_kb.members.errors import BoundaryErrors
 from gpytorch_kb.members.formula import FormulaInput
 from gpytorch_kb.members.kernels import Additive, CommonFactor, Kernel, Matern52, Multiquadric, RadialMatern, Ridged
 from gpytorch_kb.members.limits import Limits
-from gpytorch_kb.members.logit import Logit
+from gpytorch_kb.members.logit import BoundedLogit, Logit
 from gpytorch_kb.members.member import Member
 from gpytorch_kb.members.noise import NOISES, Noise
 from gpytorch_kb.members.part import Part
@@ -38,6 +38,7 @@ RECIPES: Recipes = {
     "saturating departure": (Stretch, Growth, Logit, Departure, FormulaInput, Ridged),
     "saturating log departure": (Stretch, Growth, Logit, OneSign, Ridged),
     "saturating, detached": (Stretch, Growth, Logit, Detached, Ridged),
+    "bounded": (Stretch, Growth, BoundedLogit, Departure, FormulaInput, Ridged),
     "rotated": (Rotated,),
     "rotated, transformed": (BoxCox, Rotated),
 }

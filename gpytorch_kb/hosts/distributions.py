@@ -9,11 +9,13 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.likelihoods.gaussian_likelihood import _GaussianLikelihoodBase
 from gpytorch.mlls import AddedLossTerm
 from gpytorch.settings import min_variance
-from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator, DiagLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator
 from torch import Tensor, nn
 
+from gpytorch_kb.hosts.correlated import CorrelatedCovariance
 from gpytorch_kb.hosts.deferred import LARGEST_EAGER, DeferredCovariance
 from gpytorch_kb.kernels.rows import Segment, broadcast
+from gpytorch_kb.processes.correlation import Correlation
 from gpytorch_kb.processes.gaussian import LEAST_NUGGET, factorize
 from gpytorch_kb.processes.process import Moments, Process
 
@@ -34,14 +36,17 @@ def _definite_covariance(moments: Moments) -> Tensor:
     return weakened.diagonal_scatter(covariance.diagonal(dim1=-2, dim2=-1), dim1=-2, dim2=-1)
 
 
-def as_multitask(normal: MultivariateNormal, outputs: list[int] | None) -> MultivariateNormal:
+def as_multitask(
+    normal: MultivariateNormal, outputs: list[int] | None, correlation: Callable[[], Correlation]
+) -> MultivariateNormal:
     """From a batch whose last dimension is the outputs, the `... x q x k` distribution of those chosen."""
     mean, covariance = normal.mean, normal.lazy_covariance_matrix
     if outputs is not None:
         mean, covariance = mean[..., outputs, :], DenseLinearOperator(covariance.to_dense()[..., outputs, :, :])
     if mean.shape[-2] == 1:
         return MultivariateNormal(mean[..., 0, :], DenseLinearOperator(covariance.to_dense()[..., 0, :, :]))
-    return MultitaskMultivariateNormal(mean.mT, BlockDiagLinearOperator(covariance), interleaved=False)
+    among = correlation if outputs is None else lambda: correlation().among(outputs)
+    return MultitaskMultivariateNormal(mean.mT, CorrelatedCovariance(covariance, among), interleaved=False)
 
 
 def _keep_small_variances() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -23,6 +24,7 @@ from gpytorch_kb.hosts.views import modules_of, without_values
 from gpytorch_kb.inputs import ArrayLike, as_columns, as_points, column_index, require_unambiguous
 from gpytorch_kb.kernels.rows import Segment, join
 from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.state.joint import correlation_of
 from gpytorch_kb.state.state import Fantasy, State
 
 MOST_FANTASY_SLOPES = 100
@@ -53,6 +55,11 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         model = object.__new__(cls)
         ExactModel.__init__(model, state)
         return model.eval()
+
+    @property
+    def _supports_cache_root(self) -> bool:
+        """BoTorch's cached roots take the outputs to be independent."""
+        return self.num_outputs == 1
 
     def _adopt(self, state: State) -> None:
         self._state, self._marginal, self.hyper = state, MarginalLikelihood(state), state.stored
@@ -189,7 +196,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     ) -> Any:
         """BoTorch's differentiable Gaussian posterior of the values at `... x q x d` points.
 
-        `observation_noise` is True for the model's own noise, or `... x q x k` variances. Outputs are independent.
+        `observation_noise` is True for the model's own noise, or `... x q x k` variances. Outputs are correlated.
         """
         if self.training:
             self.eval()
@@ -207,7 +214,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
                 normal = joint_normal(process, X[..., None, :, :] if several else X)
             if observation_noise is not False:
                 normal = self.likelihood.marginal(normal, noise=self._noise_at(X, observation_noise))
-            normal = as_multitask(normal, output_indices) if several else normal
+            normal = as_multitask(normal, output_indices, partial(correlation_of, self.state)) if several else normal
         posterior = GPyTorchPosterior(normal)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
@@ -262,7 +269,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         points = X[..., None, :, :] if state.output_shape else X
         variances = state.row_noise([Segment(points, wrt) for wrt in [(), *zip(columns)]], self._noise_at(X, noise))
         normal = self.likelihood.marginal(joint_normal(state.trained_process(), points, columns), noise=variances)
-        draws = sampler(GPyTorchPosterior(as_multitask(normal, None) if state.output_shape else normal))
+        normal = as_multitask(normal, None, partial(correlation_of, state)) if state.output_shape else normal
+        draws = sampler(GPyTorchPosterior(normal))
         Y, slopes = draws[..., :count, :], draws[..., count:, :].unflatten(-2, (-1, count)).movedim(-3, -1)
         dY = Y.new_full((*Y.shape, dim), torch.nan).index_copy(-1, X.new_tensor(columns).long(), slopes)
         return self._with_fantasy(X, Y, noise, dY if state.output_shape else dY[..., 0, :])

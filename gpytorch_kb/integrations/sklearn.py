@@ -81,12 +81,14 @@ class KnownBoundaryRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         trend: Any = "auto",
         log_inputs: Any = "auto",
         log_output: Any = "auto",
+        output_bounds: Any = None,
         average: bool = True,
         lengthscale: ArrayLike = None,
         outputscale: float | None = None,
     ) -> None:
         self.boundaries, self.bounds, self.train_Yvar, self.derivatives = boundaries, bounds, train_Yvar, derivatives
         self.kernel, self.trend, self.log_inputs, self.log_output = kernel, trend, log_inputs, log_output
+        self.output_bounds = output_bounds
         self.average, self.lengthscale, self.outputscale = average, lengthscale, outputscale
 
     def __setattr__(self, name: str, value: Any) -> None:

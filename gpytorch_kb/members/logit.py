@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 TIGHTNESS, FIRST_TIGHTNESS = Range(limits=(-4, 12), stride=2.0, prior=Exponential(rate=0.5)), 20.0
 LEAST_TIGHTNESS = 1e-12
+MOST_PINNED_TIGHTNESS = 1e11
+"""Nearer to a bound than this, a value has too few digits left."""
 NEAREST = 1e-3
 """The curve is followed until this share of the gap to a level is left. Then it continues in a straight line."""
 
@@ -133,6 +135,30 @@ class Logit(OutputTransform, saved_as="logit"):
         varies = ends.diff() > 0
         widened = ends + (1 + ends.abs()) * ends.new_tensor([-1, 1])
         return replace(self, ends=ends.where(varies, widened)), varies[..., 0]
+
+
+class BoundedLogit(Logit, saved_as="bounded_logit"):
+    """Its levels are the `output_bounds`. One that is missing, or that the values reach, is learnt as usual."""
+
+    is_essential = True
+
+    @classmethod
+    def start(cls, problem: Problem, member: Member) -> Part | None:
+        if not isinstance(free := super().start(problem, member), cls) or not free._is_pinned(problem).any():
+            return None
+        return replace(free, tightness=free._of_bounds(problem).where(free._is_pinned(problem), free.tightness))
+
+    def _of_bounds(self, problem: Problem) -> Tensor:
+        return self.ends.diff() / (self.ends.new_tensor(problem.options.output_bounds) - self.ends).abs()
+
+    def _is_pinned(self, problem: Problem) -> Tensor:
+        return (self._of_bounds(problem) > 0) & (self._of_bounds(problem) < MOST_PINNED_TIGHTNESS)
+
+    def ranges(self, problem: Problem) -> Ranges:
+        return {name: own._replace(moves=~self._is_pinned(problem)) for name, own in super().ranges(problem).items()}
+
+    def describe(self, problem: Problem) -> str:
+        return "logit of the bounded output"
 
 
 def _clamped(values: Tensor, span: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """What a user has left for the fit to decide."""
 
+import math
 from dataclasses import astuple, dataclass
 
 
@@ -40,5 +41,6 @@ class FitOptions:
     """Here and below, None stands for "auto"."""
     log_output: bool | None = None
     average: bool = True
+    output_bounds: tuple[float, ...] = (-math.inf, math.inf)
     is_shared: bool = False
     """Whether the members are to serve other outputs too."""

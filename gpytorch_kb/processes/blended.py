@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gpytorch_kb.kernels.rows import Rows, Segment
 from gpytorch_kb.lazy import lazy
-from gpytorch_kb.processes.process import Moments, Paths, Process
+from gpytorch_kb.processes.levels import Levels
+from gpytorch_kb.processes.process import Paths, Process, Shifted
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,10 @@ class Blended(Process):
         return self.own.deviations(shape)
 
 
-class BlendedMoments(Moments):
+class BlendedMoments(Shifted):
     def __init__(self, process: Blended, rows: Rows) -> None:
-        self.process = process
-        self.rows = rows
-        self.own = process.own.at(rows)
+        super().__init__(process.own.at(rows))
+        self.process, self.rows = process, rows
 
     def _for_components(self) -> Rows:
         """Points that have a batch shape need a dimension for the components, unless they have one for the outputs."""
@@ -48,17 +48,8 @@ class BlendedMoments(Moments):
         rival = self.process.loadings @ self.process.components.at(self._for_components()).mean
         return self.own.mean + self.process.shares * (rival - self.own.mean)
 
-    @lazy
-    def variance(self) -> Tensor:
-        return self.own.variance
+    def at_deviations(self, deviations: Tensor) -> Tensor:
+        return self.own.at_deviations(deviations) + (self.mean - self.own.mean)
 
-    @lazy
-    def prior_variance(self) -> Tensor:
-        return self.own.prior_variance
-
-    @lazy
-    def magnitude(self) -> Tensor:
-        return self.own.magnitude
-
-    def covariance(self, other: BlendedMoments) -> Tensor:
-        return self.own.covariance(other.own)
+    def quantile(self, levels: Levels) -> Tensor:
+        return self.own.quantile(levels) + (self.mean - self.own.mean)

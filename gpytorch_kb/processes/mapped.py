@@ -19,6 +19,9 @@ from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Moments, Paths, Process
 
+BEYOND_REACH = 1e100
+"""The standard deviations of a value that the map cannot give."""
+
 Terms = list[list[tuple[int, Tensor]]]
 """For each segment, the latent segments that it depends on, each with its `... x n` coefficients."""
 
@@ -40,6 +43,17 @@ class Mapped(Process):
         def evaluate(rows: Rows) -> Tensor:
             moments = self.at(rows)
             return moments.carry(draw(moments.latent_rows))
+
+        return evaluate
+
+    def spread_paths(self, shape: torch.Size, spread: Tensor | float) -> Paths:
+        if self.centre is not None:
+            return super().spread_paths(shape, spread)
+        draw = self.latent.spread_paths(shape, spread)
+
+        def evaluate(rows: Rows) -> Tensor:
+            moments = self.at(rows)
+            return moments.through_the_map(draw(moments.latent_rows))
 
         return evaluate
 
@@ -70,12 +84,22 @@ class MappedMoments(Moments):
             return [latent]
         return latent.split([segment.size for segment in self.latent_rows], dim)
 
-    @lazy
-    def _jets(self) -> dict[int, tuple[Jet, Jet]]:
-        """For each set of points, the jets of the simulator at the centre, and of its slope in the latent process."""
-        pieces = dict(zip(self._places, self._pieces(self.centre.mean), strict=True))
+    def _jets_at(self, latent: Tensor) -> dict[int, tuple[Jet, Jet]]:
+        """For each set of points, the jets of the simulator at these latent rows, and of its slope in them."""
+        pieces = dict(zip(self._places, self._pieces(latent), strict=True))
         distinct = {id(segment.points): segment for segment in self.rows}
         return {key: self.process.output.raw(own, partial(_piece, pieces, key)) for key, own in distinct.items()}
+
+    @lazy
+    def _jets(self) -> dict[int, tuple[Jet, Jet]]:
+        return self._jets_at(self.centre.mean)
+
+    def _values(self, jets: dict[int, tuple[Jet, Jet]]) -> Tensor:
+        return join([jets[id(segment.points)][0](segment.wrt) for segment in self.rows], -1, 1)
+
+    def through_the_map(self, latent: Tensor) -> Tensor:
+        """The rows, from any values of the latent rows."""
+        return self._values(self._jets_at(latent))
 
     @lazy
     def _terms(self) -> Terms:
@@ -100,7 +124,7 @@ class MappedMoments(Moments):
 
     @lazy
     def mean(self) -> Tensor:
-        mean = join([self._jets[id(segment.points)][0](segment.wrt) for segment in self.rows], -1, 1)
+        mean = self._values(self._jets)
         return mean if self.centre is self.latent else mean + self.carry(self.latent.mean - self.centre.mean)
 
     def _cross_terms(self) -> Tensor:
@@ -130,6 +154,23 @@ class MappedMoments(Moments):
     def covariance(self, other: MappedMoments) -> Tensor:
         latent = self.latent.covariance(other.latent)
         return self._carry_columns(other._carry_columns(latent).mT).mT
+
+    @lazy
+    def _latent_step(self) -> Tensor:
+        """The change in the latent values that raises the simulator's by one standard deviation."""
+        return self.latent.variance.sqrt().copysign(self.carry(torch.ones_like(self.latent.variance)).detach())
+
+    def at_deviations(self, deviations: Tensor) -> Tensor:
+        if self.centre is not self.latent:
+            return super().at_deviations(deviations)
+        return self.through_the_map(self.latent.mean + deviations * self._latent_step)
+
+    def deviations_of(self, values: Tensor) -> Tensor:
+        if self.centre is not self.latent:
+            return super().deviations_of(values)
+        (segment,) = self.rows
+        found = (self.process.output.latent(segment, values, values)[0] - self.latent.mean) / self._latent_step
+        return found.where(~found.isnan(), (values - self.mean).sign() * BEYOND_REACH)
 
     def under(self, output: OutputMap) -> MappedMoments:
         """The same latent moments through another map."""

@@ -14,8 +14,14 @@ from torch import Tensor
 from gpytorch_kb.boundaries.projected import BoundarySet
 from gpytorch_kb.kernels.rows import Rows, Segment, along_batch, square
 from gpytorch_kb.lazy import lazy
+from gpytorch_kb.processes.levels import Levels
 from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Moments, Paths, Process
+
+HALVINGS = 14
+"""Of the span of the members' own quantiles, which finds the mixture's to about 0.001 standard deviations."""
+
+MemberPaths = Callable[[Process, torch.Size, Tensor], Paths]
 
 
 def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
@@ -57,25 +63,28 @@ class Mixture(Process):
     def at(self, rows: Rows) -> MixtureMoments:
         return MixtureMoments(self, rows)
 
-    def paths(self, shape: torch.Size) -> Paths:
-        """Each path is a draw from one member."""
-        chosen = torch.distributions.Categorical(self.weights.expand(*shape, -1)).sample()[..., None]
-        members = {number: self.alone(number) for number in chosen.unique().tolist()}
-        draws = {number: member.deviations(torch.Size([*shape, 1])) for number, member in members.items()}
-
-        def path(number: int, rows: Rows) -> Tensor:
-            spread = self.factors[..., number, None, None].sqrt()
-            return (members[number].at(rows).mean + spread * draws[number](rows)).squeeze(-2)
+    def _of_one_member(self, shape: torch.Size, draw_from: MemberPaths) -> Paths:
+        """Each path is a draw from one member. They are stratified, so that a light, wide member gets its share."""
+        count = shape.numel()
+        shares = ((torch.randperm(count) + torch.rand(count)) / count).view(*shape, 1).to(self.weights)
+        chosen = (shares * self.weights.sum(-1, keepdim=True) > self.weights.cumsum(-1)[..., :-1]).sum(-1, keepdim=True)
+        draws = {
+            number: draw_from(self.alone(number), torch.Size([*shape, 1]), self.factors[..., number, None, None].sqrt())
+            for number in chosen.unique().tolist()
+        }
 
         def evaluate(rows: Rows) -> Tensor:
             rows = self.for_members(rows)
-            terms = [(chosen == number) * path(number, rows) for number in members]
+            terms = [draw(rows).squeeze(-2).where(chosen == number, 0.0) for number, draw in draws.items()]
             return sum(terms[1:], terms[0])
 
         return evaluate
 
+    def paths(self, shape: torch.Size) -> Paths:
+        return self._of_one_member(shape, lambda member, *arguments: member.spread_paths(*arguments))
+
     def deviations(self, shape: torch.Size) -> Paths:
-        draw = self.paths(shape)
+        draw = self._of_one_member(shape, Process.spread_paths)
         return lambda rows: draw(rows) - self.at(rows).mean
 
 
@@ -121,3 +130,41 @@ class MixtureMoments(Moments):
         each = [own.covariance(theirs) for own, theirs in zip(self.batches, other.batches, strict=True)]
         within = self._scaled_sum([covariance.flatten(-2) for covariance in each]).unflatten(-1, each[0].shape[-2:])
         return within + (self._gaps * self.process.weights[..., None]).mT @ other._gaps
+
+    @lazy
+    def _spreads(self) -> Sequence[Tensor]:
+        """For each batch, the `... x members x 1` factors on its standard deviations."""
+        return self.process.factors.sqrt()[..., None].split(list(self.process.sizes), -2)
+
+    def _each_at(self, deviations: Tensor) -> Tensor:
+        pairs = zip(self.batches, self._spreads, strict=True)
+        return self._of_members([batch.at_deviations(spread * deviations.unsqueeze(-2)) for batch, spread in pairs])
+
+    def at_deviations(self, deviations: Tensor) -> Tensor:
+        """A smooth stand-in for the quantiles: the members' own, averaged, and widened by their disagreement."""
+        pairs = zip(self.batches, self._spreads, strict=True)
+        stddevs = self._of_members([spread * batch.variance.sqrt() for batch, spread in pairs])
+        widening = self.variance.sqrt() - weighted_sum(self.process.weights, stddevs)
+        return mixture_mean(self.process.weights, self._each_at(deviations)) + widening * deviations
+
+    def _lies_below(self, values: Tensor, levels: Levels) -> Tensor:
+        """Whether each value is below its quantile. The nearer tail is summed, which keeps its digits."""
+        side, pairs = (
+            torch.ones_like(levels.reach).copysign(levels.reach),
+            zip(self.batches, self._spreads, strict=True),
+        )
+        each = self._of_members([batch.deviations_of(values.unsqueeze(-2)) / spread for batch, spread in pairs])
+        tail = weighted_sum(self.process.weights, levels.tail(side[..., None] * each).nan_to_num(0.0))
+        return side * (tail - levels.tail(levels.reach.abs())) > 0
+
+    def quantile(self, levels: Levels) -> Tensor:
+        """By bisection between the members' own. It halves their asinh, since a light member's may be far out."""
+        each, is_used = self._each_at(levels.reach), self.process.weights[..., None] > 0
+        least, most = each.where(is_used, torch.inf).amin(-2), each.where(is_used, -torch.inf).amax(-2)
+        stddev = self.variance.sqrt()
+        low, high = (((end - self.mean) / stddev).asinh() for end in (least, most))
+        for _ in range(HALVINGS):
+            middle = (low + high) / 2
+            is_below = self._lies_below(self.mean + stddev * middle.sinh(), levels)
+            low, high = middle.where(is_below, low), high.where(is_below, middle)
+        return (self.mean + stddev * ((low + high) / 2).sinh()).clamp(least, most)

@@ -312,7 +312,8 @@ class Posterior(Process):
         for layer in self.layers:
             drawn = draw(layer.observed.rows)
             kriging = kriging._with(layer, drawn + self._drawn_noise(layer, drawn), torch.as_tensor(self.nugget))
-        return lambda rows: draw(rows) - kriging.at(rows).correction
+        kept = 1 + self.nugget**0.5  # The variance includes that share of the prior's, and so must the paths.
+        return lambda rows: kept * draw(rows) - kriging.at(rows).correction
 
     def left_out(self, groups: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's value less its prediction from the other groups' rows, and the variance of that, noise included.

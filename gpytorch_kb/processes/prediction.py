@@ -1,15 +1,16 @@
 """Predictions as plain tensors, computed in blocks."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from gpytorch_kb.inputs import Wrt
+from gpytorch_kb.inputs import ArrayLike, Wrt, as_tensor
 from gpytorch_kb.kernels.rows import Segment, expanded
+from gpytorch_kb.processes.levels import Levels
 from gpytorch_kb.processes.process import Moments, Process
 
 BLOCK_ENTRIES = 700_000
@@ -18,6 +19,18 @@ FEWEST_ROWS = 512
 """With fewer, a triangular solve is limited by reading the factor."""
 BATCH_ENTRIES = 400_000
 """Coordinates of projected points per call of the boundary functions."""
+TABULATED_SCORES = torch.linspace(-5, 5, 51, dtype=torch.float64)
+
+
+class _Tabulated(NamedTuple):
+    quantiles: Tensor
+    """One for each of the `TABULATED_SCORES`."""
+
+    def __call__(self, probabilities: Tensor) -> Tensor:
+        places = (torch.special.ndtri(probabilities) - TABULATED_SCORES[0]) / TABULATED_SCORES.diff()[0]
+        below = places.floor().clamp(0, len(TABULATED_SCORES) - 2).long()
+        shares = (places - below).view(-1, *[1] * (self.quantiles.ndim - 1)).to(self.quantiles)
+        return self.quantiles[below].lerp(self.quantiles[below + 1], shares)
 
 
 @dataclass(frozen=True)
@@ -28,7 +41,7 @@ class Prediction:
         mean: `m` means, or `m x d` for a gradient. With `k` outputs, `m x k` or `m x k x d`.
         variance: The variances of the predicted quantity, in the same shape.
         covariance: With `full_cov`, the joint covariance, in the order of `mean.flatten()`. With `k` outputs, a
-            batch of `k`, since they are taken to be independent.
+            batch of `k`. The covariances between outputs are in `posterior`.
         degrees_of_freedom: Of the Student-t distribution, or infinity for a Gaussian.
     """
 
@@ -36,19 +49,44 @@ class Prediction:
     variance: Tensor
     covariance: Tensor | None = None
     degrees_of_freedom: float = math.inf
+    skewed: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps a table of the quantiles, in place of the model that gives them."""
+        if self.skewed is None or isinstance(self.skewed, _Tabulated):
+            return self.__dict__
+        return self.__dict__ | {"skewed": _Tabulated(self.skewed(torch.special.ndtr(TABULATED_SCORES)))}
 
     @property
     def stddev(self) -> Tensor:
         """The standard deviations."""
         return self.variance.sqrt()
 
+    def quantile(self, probability: ArrayLike) -> Tensor:
+        """The values that the simulator lies below with this probability. Several of those make a leading dimension.
+
+        They follow any transform of the output and the mixture of the GPs, so they need not be symmetric about the
+        mean. Each call costs about two predictions. A derivative's are symmetric.
+
+        Example:
+            >>> Prediction(torch.tensor([10.0]), torch.tensor([4.0])).quantile(0.975).round(decimals=2)
+            tensor([13.9200])
+        """
+        chances = as_tensor(probability, "probability").cpu()
+        if not ((chances > 0) & (chances < 1)).all():
+            raise ValueError(f"probability is {probability!r}. Give a number between 0 and 1, such as 0.95.")
+        if self.skewed is None:
+            found = self.mean + Levels.of(chances.flatten(), self.degrees_of_freedom, self.mean).reach * self.stddev
+        else:
+            found = self.skewed(chances.flatten())
+        return found.reshape(chances.shape + self.mean.shape)
+
     def interval(self, probability: float = 0.95) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of the central interval with the given probability."""
+        """The lower and upper ends of the central interval with the given probability, from `quantile`."""
         if not 0 < probability < 1:
             raise ValueError(f"probability is {probability!r}. Give a number between 0 and 1, such as 0.95.")
-        dof, upper = self.degrees_of_freedom, (1 + probability) / 2
-        reach = float(ndtri(upper) if math.isinf(dof) else stdtrit(dof, upper) * math.sqrt(1 - 2 / dof))
-        return self.mean - reach * self.stddev, self.mean + reach * self.stddev
+        lower, upper = self.quantile([(1 - probability) / 2, (1 + probability) / 2])
+        return lower, upper
 
 
 def require_room(size: int, like: Tensor) -> None:
@@ -115,3 +153,18 @@ def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block:
         covariance = moments.joint_covariance()[..., rows[:, None], rows]
     mean, variance = (table.values[..., order, :] if count > 1 else table.values for table in (means, variances))
     return Prediction(mean.mT, variance.mT, covariance, dof)
+
+
+@torch.no_grad()
+def quantiles(process: Process, X: Tensor, block: int, dof: float, noise: Tensor, probabilities: Tensor) -> Tensor:
+    """`Q x ... x m`. The `... x 1` variances of any `noise` add in quadrature to the distances from the median."""
+    chances = torch.cat([probabilities, probabilities.new_full((int(noise.any()),), 0.5)])
+    table = _Table(1, len(X))
+    for places, moments in _blocks(process, X, [()], max(1, block // len(chances))):
+        levels = Levels.of(chances, dof, moments.mean)
+        found = moments.quantile(levels)
+        if noise.any():
+            found, median, reach = found[:-1], found[-1], levels.reach[:-1]
+            found = median + ((found - median).square() + reach.square() * noise).sqrt().copysign(reach)
+        table.fill(places, found)
+    return table.values[..., 0, :]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpytorch_kb.kernels.rows import Rows
 from gpytorch_kb.lazy import lazy
+from gpytorch_kb.processes.levels import Levels
 
 VARIANCE_FLOOR = 1e-30
 """Of the prior variance. At exactly zero, BoTorch's square roots give NaN gradients."""
@@ -54,12 +55,46 @@ class Moments(ABC):
         """The `... x m x q` effect of trend coefficients that are still unknown. The other moments are given those."""
         return self.rows[0].points.new_empty(sum(segment.size for segment in self.rows), 0)
 
+    def at_deviations(self, deviations: Tensor) -> Tensor:
+        """The values that lie so many standard deviations out. A map skews them. The rows must be values."""
+        return self.mean + deviations * self.variance.sqrt()
+
+    def deviations_of(self, values: Tensor) -> Tensor:
+        """The inverse of `at_deviations`, for one member or a batch."""
+        return (values - self.mean) / self.variance.sqrt()
+
+    def quantile(self, levels: Levels) -> Tensor:
+        """`Q x ... x m`. The rows must be values."""
+        return self.at_deviations(levels.reach)
+
     def joint_covariance(self) -> Tensor:
         """The rows' covariance with themselves: symmetric, and with exactly their variances on its diagonal."""
         if self.variance.shape[-1] == 1:
             return self.variance[..., None]
         covariance = self.covariance(self)
         return ((covariance + covariance.mT) / 2).diagonal_scatter(self.variance, dim1=-2, dim2=-1)
+
+
+class Shifted(Moments):
+    """The moments of a process that changes only the mean of another."""
+
+    def __init__(self, own: Moments) -> None:
+        self.own = own
+
+    @lazy
+    def variance(self) -> Tensor:
+        return self.own.variance
+
+    @lazy
+    def prior_variance(self) -> Tensor:
+        return self.own.prior_variance
+
+    @lazy
+    def magnitude(self) -> Tensor:
+        return self.own.magnitude
+
+    def covariance(self, other: Self) -> Tensor:
+        return self.own.covariance(other.own)
 
 
 class Process(ABC):
@@ -73,5 +108,10 @@ class Process(ABC):
         raise NotImplementedError(f"{type(self).__name__} has no sample paths.")
 
     def paths(self, shape: torch.Size) -> Paths:
+        """Draw sample paths, with any skew that a map gives them."""
+        return self.spread_paths(shape, 1.0)
+
+    def spread_paths(self, shape: torch.Size, spread: Tensor | float) -> Paths:
+        """`paths` of one member, whose standard deviation is to be times `spread`."""
         draw = self.deviations(shape)
-        return lambda rows: self.at(rows).mean + draw(rows)
+        return lambda rows: self.at(rows).mean + spread * draw(rows)

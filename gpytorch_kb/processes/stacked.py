@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpytorch_kb.kernels.rows import Rows, along_batch
 from gpytorch_kb.lazy import lazy
+from gpytorch_kb.processes.levels import Levels
 from gpytorch_kb.processes.process import Moments, Paths, Process
 
 
@@ -70,3 +71,10 @@ class StackedMoments(Moments):
     def covariance(self, other: StackedMoments) -> Tensor:
         pairs = zip(self.parts, other.parts, strict=True)
         return self.process.joined([own.covariance(theirs) for own, theirs in pairs], events=2)
+
+    def at_deviations(self, deviations: Tensor) -> Tensor:
+        pairs = zip(self.parts, self.process.outputs, strict=True)
+        return self.process.joined([part.at_deviations(deviations[..., list(own), :]) for part, own in pairs])
+
+    def quantile(self, levels: Levels) -> Tensor:
+        return self.process.joined([part.quantile(levels) for part in self.parts])

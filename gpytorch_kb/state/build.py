@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.outputs import ForOutputs
+from gpytorch_kb.data.output_bounds import read_output_bounds, require_within
 from gpytorch_kb.data.reading import CONSTRUCTOR, Columns, Tables, read_runs, read_variances
 from gpytorch_kb.data.runs import Derivatives, Runs
 from gpytorch_kb.inputs import ArrayLike, Names, as_bounds, as_tensor, column_label, column_names, require_same_order
@@ -74,6 +75,7 @@ def build_state(
     boundaries: Sequence[Any] = (),
     derivatives: Sequence[Derivatives] = (),
     bounds: ArrayLike = None,
+    output_bounds: Any = None,
     groups: Sequence[Any] | None = None,
     components: Mapping[str, Any] | None = None,
     **options: Any,
@@ -97,6 +99,8 @@ def build_state(
         if names and not column_names(bounds):
             require_same_order(options["bounds"], runs.X, CONSTRUCTOR.X, names)
     known = [ForOutputs(each, count, output_names) for each in resolve_boundaries(boundaries, dim, names)]
-    spec = Spec(known, names, output_names, options, _noise(given.variance, runs, columns))
+    limits = read_output_bounds(output_bounds, count, output_names)
+    require_within(runs.Y, limits, "The run in row {row}", output_names)
+    spec = Spec(known, names, output_names, options, _noise(given.variance, runs, columns), limits)
     groups = grouped(runs, spec) if groups is None else regrouped(runs, spec, groups)
     return State(runs, spec, groups, components=Components(components))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from gpytorch_kb.boundaries import KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.layout import Layout
 from gpytorch_kb.boundaries.samples import Knowledge
+from gpytorch_kb.data.output_bounds import require_within
 from gpytorch_kb.data.runs import MAX_ROWS, Runs, require_few_rows
 from gpytorch_kb.data.scales import boxes
 from gpytorch_kb.data.training import TrainingData
@@ -44,6 +46,7 @@ def build_group(
     log_inputs: Any = "auto",
     log_output: Any = "auto",
     average: bool = True,
+    output_bounds: Tensor | None = None,
     samples: Sequence[Any] | None = None,
     **given: Any,
 ) -> Group:
@@ -77,6 +80,9 @@ def build_group(
     data = reconciled(data, may_be_noisy=new_variance is None)
     members, learnt = members_from(given, data, infers_noise=math.isnan(data.new_variance))
     options = FitOptions(learnt, _doubted(data, new_variance, given), logged, _choice(log_output), bool(average))
+    if output_bounds is not None:
+        require_within(data.samples.levels[:, None], output_bounds[:, None], "A boundary")
+        options = replace(options, output_bounds=tuple(output_bounds.tolist()))
     if (logged or options.log_output or data.boundaries.infinite or data.scales.errors) and len(members) == 1:
         members = [with_required_parts(members[0], Problem(data, options))]
     _require_suitable(members[0], data)

@@ -66,6 +66,7 @@ def save(state: State, path: str | os.PathLike) -> None:
         "names": spec.names,
         "output names": spec.output_names,
         "noise": spec.noise,
+        "output bounds": spec.output_bounds,
         "arguments": {key: value for key, value in regrouping.items() if not callable(value)},
         "boundaries": signature.of_boundaries(state.boundaries, state.data.samples.probes),
         "trend": _of_trend(state.data),
@@ -122,8 +123,7 @@ def load(path: str | os.PathLike, boundaries: Iterable[Any], trend: Any, build_k
     given = signature.recognise(passed, content["boundaries"], bounds, "The model", remedy, rebuild=True)
     known = [ForOutputs(each, runs.Y.shape[1], output_names) for each in resolve_boundaries(given, dim, names)]
     options = content["arguments"] | {"trend": _recognise_trend(trend, content["trend"], bounds)}
-    spec = Spec(
-        known, names, output_names, options | ({"kernel": build_kernel} if build_kernel else {}), content["noise"]
-    )
+    options |= {"kernel": build_kernel} if build_kernel else {}
+    spec = Spec(known, names, output_names, options, content["noise"], content["output bounds"])
     groups = [_group(record, runs, spec, build_kernel) for record in content["groups"]]
     return State(runs, spec, groups, components=Components(content["components"]))

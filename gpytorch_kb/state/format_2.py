@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpytorch_kb.data.output_bounds import read_output_bounds
 from gpytorch_kb.members.part import PARTS
 from gpytorch_kb.state.arguments import as_arguments
 from gpytorch_kb.state.stored import decode
@@ -172,4 +173,6 @@ def _of_outputs(old: dict[str, Any]) -> dict[str, Any]:
 
 def to_format_3(content: dict[str, Any]) -> dict[str, Any]:
     migrated = _of_outputs(content) if "groups" in content else _of_one_output(content)
-    return content | migrated | {"components": {}, "version": 3}
+    content = content | migrated
+    no_bounds = read_output_bounds(None, content["runs"]["Y"].shape[1], None)
+    return content | {"components": {}, "output bounds": no_bounds, "version": 3}

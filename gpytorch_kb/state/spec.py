@@ -26,6 +26,8 @@ class Spec:
     """The keyword arguments of `build_group`."""
     noise: Tensor | str | None
     """None, "infer", or each output's variance in a further run."""
+    output_bounds: Tensor
+    """`2 x k`."""
 
     def of(self, output: int) -> list[ForOutputs]:
         return [each for each in self.known if each.place[output] >= 0]
@@ -35,7 +37,7 @@ class Spec:
         names = self.output_names and tuple(self.output_names[output] for output in outputs)
         noise = self.noise[outputs] if isinstance(self.noise, Tensor) else self.noise
         known = [own for each in self.known if ((own := each.within(outputs)).place >= 0).any()]
-        return replace(self, known=known, output_names=names, noise=noise)
+        return replace(self, known=known, output_names=names, noise=noise, output_bounds=self.output_bounds[:, outputs])
 
     @contextmanager
     def blaming(self, output: int, runs: Runs) -> Iterator[None]:
@@ -56,6 +58,7 @@ class Spec:
     def group_of(self, runs: Runs, output: int, given: Mapping[str, Any] | None = None) -> Group:
         """Of one output alone. `given` holds any hyperparameters of its own."""
         boundaries, options = [each.of_one(output) for each in self.of(output)], {**self.options, **(given or {})}
+        options["output_bounds"] = self.output_bounds[:, output]
         with self.blaming(output, runs):
             group = build_group(runs.of([output]), boundaries, self.names, self.new_variance(output), **options)
         return replace(group, outputs=np.array([output]), lead=output)

@@ -15,6 +15,7 @@ from gpytorch_kb import tuning
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
 from gpytorch_kb.boundaries.outputs import ForOutputs
 from gpytorch_kb.data.observations import RESOLUTION
+from gpytorch_kb.data.output_bounds import require_within
 from gpytorch_kb.data.reading import FURTHER, Columns, Tables, read_runs
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.data.training import TrainingData
@@ -24,6 +25,7 @@ from gpytorch_kb.kernels.squeeze import LOGARITHMIC
 from gpytorch_kb.lazy import lazy
 from gpytorch_kb.members.ensemble import Ensemble
 from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.processes.bounded import Bounded
 from gpytorch_kb.processes.posterior import Posterior, condition
 from gpytorch_kb.processes.process import Process
 from gpytorch_kb.processes.stacked import Stacked
@@ -36,6 +38,8 @@ from gpytorch_kb.state.stored import Fingerprint
 
 BLOCK_ENTRIES = 2_000_000
 """Predictions at a time, over all the outputs and members."""
+BOUND_IN_DEVIATIONS = 8.0
+"""How generous a function's bound on its differencing error is."""
 
 Result = TypeVar("Result")
 Known = dict[Hashable, Any]
@@ -138,6 +142,10 @@ class State:
     def served(self) -> list[Served]:
         return self.derived(State._served)
 
+    def served_in_order(self) -> list[Served]:
+        """With factorisations in the order of the rows, as leaving some out needs."""
+        return (self if all(own.ensemble.is_in_order for own in self.served()) else self.copy()).served()
+
     def ensemble(self) -> Ensemble:
         """That of a model's one output."""
         (served,) = self.served()
@@ -147,9 +155,24 @@ class State:
         outputs, ensembles, _ = zip(*self.served(), strict=True)
         process = Stacked([own.process for own in ensembles], outputs) if self.output_shape else ensembles[0].process
         process = self.components.blended(process, self.runs, bool(self.output_shape))
+        process = self._bounded(process)
         for fantasy in self.fantasies:
-            process = self._imagine(process, fantasy)
+            process = self._bounded(self._imagine(process, fantasy))
         return process
+
+    def output_bounds(self) -> Tensor:
+        """`2 x k`, with the one sign of any output that was said to have a logarithm."""
+        lower, upper = self.spec.output_bounds.to(self.runs.Y)
+        if self.groups[0].stored.options.log_output:
+            signs = self.runs.Y.nansum(0).sign()
+            lower, upper = lower.clamp_min(0).where(signs > 0, lower), upper.clamp_max(0).where(signs < 0, upper)
+        return torch.stack([lower, upper])
+
+    def _bounded(self, process: Process) -> Process:
+        if not (bounds := self.output_bounds()).isfinite().any():
+            return process
+        lower, upper = bounds.view(2, *self.output_shape, 1)
+        return Bounded(process, lower, upper, self.derived(State._noises).floor.sqrt()[..., None])
 
     def process(self) -> Process:
         """At the present hyperparameters, even if those are mere defaults."""
@@ -190,6 +213,16 @@ class State:
             raise ValueError(
                 "A log input has no slope at its limit of 0. Ask within the runs' range, or pass log_inputs=()."
             )
+
+    def differencing_variance(self, wrts: list[Wrt]) -> Tensor:
+        """`... x c`: what taking differences of the boundaries' functions has cost each derivative."""
+        found = self.runs.X.new_zeros(self.runs.Y.shape[1], len(wrts))
+        for outputs, ensemble, _ in self.served():
+            for boundary in ensemble.data.layout.boundaries:
+                is_along = [boundary.fixed.keys().isdisjoint(wrt) for wrt in wrts]
+                errors = [own and boundary.function.error(wrt) for own, wrt in zip(is_along, wrts, strict=True)]
+                found[outputs] += (found.new_tensor(errors) / BOUND_IN_DEVIATIONS).square()
+        return found.view(*self.output_shape, -1)
 
     def _noises(self) -> _Noises:
         found = self.runs.X.new_zeros(len(_Noises._fields), self.runs.Y.shape[1])
@@ -232,7 +265,7 @@ class State:
 
     def with_fantasy(self, fantasy: Fantasy) -> State:
         known: Known = {(compute,): self.derived(compute) for compute in (State._served, State._noises)}
-        known[State._process,] = self._imagine(self.process(), fantasy)
+        known[State._process,] = self._bounded(self._imagine(self.process(), fantasy))
         return replace(self.copy(), fantasies=(*self.fantasies, fantasy))._knowing(known)
 
     def copy(self) -> State:
@@ -257,7 +290,9 @@ class State:
         spec, count = self.spec, self.output_shape[0] if self.output_shape else None
         if given.variance is None:
             given = given._replace(variance=spec.noise[None] if isinstance(spec.noise, Tensor) else spec.noise)
-        return read_runs(given, Columns(self.runs.X.shape[1], spec.names, count, spec.output_names), labels)
+        runs = read_runs(given, Columns(self.runs.X.shape[1], spec.names, count, spec.output_names), labels)
+        require_within(runs.Y, spec.output_bounds, "The run in row {row}", spec.output_names)
+        return runs
 
     def _grown(self, number: int, runs: Runs, own: Runs) -> tuple[Group, list[Served] | None]:
         """A group with its `own` further runs, and its ensemble if that could be updated. `runs` are all of them."""

@@ -165,6 +165,7 @@ PROCESSES = {
     "with the formula": (FACE, lambda: model(FACE, FORMULA, gradients=True, warp={"stretch": 0.7, "growth": 0.2})),
     "departure with the formula": (CORNER, lambda: model(CORNER, FORMULA | LOGIT | departure(1.0), gradients=True)),
     "blended": ([], blended),
+    "bounded": (FACE, lambda: model(FACE, output_bounds=(-50, 50))),
     "a batch of unlike members": (FACE, average),
     "the default fit": (FACE, lambda: KnownBoundaryGP(RUNS, f(RUNS), FACE, bounds=BOX).fit().state.process()),
     "one of a few outputs": (FACE, lambda: FirstOutput(2)),
