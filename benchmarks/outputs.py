@@ -79,6 +79,35 @@ def accuracy():
         print(f"\nThe RMSE over the five outputs of the humanity model is {rms(mean - Y[~train]):.0f}.")
 
 
+MEASURES = {
+    "Area": lambda curves: curves.sum(-1),
+    "Peak": lambda curves: curves.max(-1),
+    "Difference": lambda curves: curves[..., 60] - curves[..., 40],
+}
+
+
+def _joint(name):
+    """For each measure, the coverage, and the width over that which would just cover 95%."""
+    problem, found = CURVES[name], []
+    bounds, dim = problem.bounds, problem.bounds.shape[1]
+    points = from_unit(qmc.Sobol(dim, seed=99).random(128), bounds)
+    X = from_unit(qmc.LatinHypercube(dim, seed=0, optimization="random-cd").random(10 * dim), bounds)
+    model = KnownBoundaryGP(X, problem.simulate(X), problem.boundaries, bounds=bounds).fit()
+    paths, truth = model.sample_paths(200)(points).numpy(), problem.simulate(points)
+    for measure in MEASURES.values():
+        lower, middle, upper = np.quantile(measure(paths), [0.025, 0.5, 0.975], 0)
+        gaps = measure(truth) - middle
+        needed = np.abs(gaps) / np.where(gaps > 0, upper - middle, middle - lower)
+        found += [np.mean(needed <= 1), 1 / np.quantile(needed, 0.95)]
+    return found
+
+
+def joint():
+    header("95% intervals from sample paths: coverage (width over that needed)", "Simulator", *MEASURES)
+    for name, found in zip(CURVES, each(_joint, CURVES), strict=True):
+        row(name, *(f"{coverage:.2f} ({width:.1f})" for coverage, width in zip(found[::2], found[1::2], strict=True)))
+
+
 def _wave_train(X, count):
     places = torch.linspace(0, 1, count, dtype=torch.float64)
     return (2 + torch.sin(6 * places * (1 + X[:, 1:2]) + X[:, 2:3])) * torch.exp(-places * X[:, :1] * (1 + X[:, 3:]))
@@ -197,6 +226,6 @@ def sensitivity():
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (accuracy, cost, matching, sensitivity)}
+    sections = {section.__name__: section for section in (accuracy, joint, cost, matching, sensitivity)}
     for chosen in sys.argv[1:] or sections:
         sections[chosen]()

@@ -46,6 +46,7 @@ def _fitting(found):
 
 
 def _outputs(found):
+    assert (found["area_interval"][0] < found["area_interval"][1]).all()
     close(found["prediction"].mean, found["simulator"](found["np"].array([[0.05, 4.0], [0.15, 8.0]])), 0, 0.01)
 
 
