@@ -19,6 +19,8 @@ from gpytorch_kb.processes.posterior import Posterior
 from gpytorch_kb.processes.prior import with_known
 from gpytorch_kb.processes.process import Moments, Paths, Process
 
+MOST_SKEW = 5.0
+"""A map moves a value at most this many times as far as its tangent would. Few runs would make an exponential wild."""
 BEYOND_REACH = 1e100
 """The standard deviations of a value that the map cannot give."""
 
@@ -49,11 +51,11 @@ class Mapped(Process):
     def spread_paths(self, shape: torch.Size, spread: Tensor | float) -> Paths:
         if self.centre is not None:
             return super().spread_paths(shape, spread)
-        draw = self.latent.spread_paths(shape, spread)
+        draw = self.latent.deviations(shape)
 
         def evaluate(rows: Rows) -> Tensor:
             moments = self.at(rows)
-            return moments.through_the_map(draw(moments.latent_rows))
+            return moments.moved(spread * draw(moments.latent_rows))
 
         return evaluate
 
@@ -97,9 +99,10 @@ class MappedMoments(Moments):
     def _values(self, jets: dict[int, tuple[Jet, Jet]]) -> Tensor:
         return join([jets[id(segment.points)][0](segment.wrt) for segment in self.rows], -1, 1)
 
-    def through_the_map(self, latent: Tensor) -> Tensor:
-        """The rows, from any values of the latent rows."""
-        return self._values(self._jets_at(latent))
+    def moved(self, change: Tensor) -> Tensor:
+        """The rows, once the latent rows have changed by this much from their mean."""
+        mapped, furthest = self._values(self._jets_at(self.latent.mean + change)), MOST_SKEW * self.carry(change).abs()
+        return mapped.clamp(self.mean - furthest, self.mean + furthest)
 
     @lazy
     def _terms(self) -> Terms:
@@ -163,14 +166,15 @@ class MappedMoments(Moments):
     def at_deviations(self, deviations: Tensor) -> Tensor:
         if self.centre is not self.latent:
             return super().at_deviations(deviations)
-        return self.through_the_map(self.latent.mean + deviations * self._latent_step)
+        return self.moved(deviations * self._latent_step)
 
     def deviations_of(self, values: Tensor) -> Tensor:
         if self.centre is not self.latent:
             return super().deviations_of(values)
         (segment,) = self.rows
         found = (self.process.output.latent(segment, values, values)[0] - self.latent.mean) / self._latent_step
-        return found.where(~found.isnan(), (values - self.mean).sign() * BEYOND_REACH)
+        linear = super().deviations_of(values)
+        return found.abs().nan_to_num(BEYOND_REACH).maximum(linear.abs() / MOST_SKEW).copysign(linear)
 
     def under(self, output: OutputMap) -> MappedMoments:
         """The same latent moments through another map."""

@@ -5,6 +5,7 @@ Its members are the last batch dimension of a few processes, so the cost in Pyth
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -65,7 +66,7 @@ class Mixture(Process):
 
     def _of_one_member(self, shape: torch.Size, draw_from: MemberPaths) -> Paths:
         """Each path is a draw from one member. They are stratified, so that a light, wide member gets its share."""
-        count = shape.numel()
+        count = math.prod(shape)
         shares = ((torch.randperm(count) + torch.rand(count)) / count).view(*shape, 1).to(self.weights)
         chosen = (shares * self.weights.sum(-1, keepdim=True) > self.weights.cumsum(-1)[..., :-1]).sum(-1, keepdim=True)
         draws = {

@@ -9,7 +9,7 @@ import torch
 from helpers import box_cox, close, coverage, error, points, unit_box
 from scipy import optimize, stats
 
-from gpytorch_kb import KnownBoundary, KnownBoundaryGP
+from gpytorch_kb import KnownBoundary, KnownBoundaryGP, Prediction
 
 X, NEW, BOX = points(6, 2), points(5, 2, 1), unit_box(2)
 
@@ -65,6 +65,13 @@ def test_a_logged_output_keeps_its_sign(runs, sign):
     model = KnownBoundaryGP(X[:runs], sign * positive(X[:runs]) ** 4, bounds=BOX, log_output=True).fit()
     for noise in (False, True):
         assert (sign * model.predict(points(50, 2, 1), observation_noise=noise).quantile([1e-4, 1 - 1e-4]) >= 0).all()
+
+
+def test_few_runs_give_no_wild_tail():
+    found = KnownBoundaryGP(X[:4], positive(X[:4]) ** 4, bounds=BOX, log_output=True).fit().predict(NEW)
+    symmetric = Prediction(found.mean, found.variance, None, found.degrees_of_freedom)
+    ratios = (found.quantile(0.99) - found.mean) / (symmetric.quantile(0.99) - found.mean)
+    assert ratios.min() > 1 and ratios.max() < 6
 
 
 def fraction(x):
