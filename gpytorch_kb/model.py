@@ -253,7 +253,7 @@ class KnownBoundaryGP(ExactModel):
     def sample_paths(self, n: int, seed: int = 0) -> Callable[[ArrayLike], Tensor]:
         """Draw `n` functions that the simulator might be. Each meets the boundaries and the exact runs.
 
-        They have the spread that `predict` states, the skew of its intervals, and the outputs' correlation.
+        They have about the spread that `predict` states, the skew of its intervals, and the outputs' correlation.
 
         Returns:
             A fixed, differentiable function from `m x d` points to `n x m` values, or `n x m x k`.

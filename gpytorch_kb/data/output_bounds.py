@@ -31,8 +31,10 @@ def read_output_bounds(given: Any, count: int, names: Names) -> Tensor:
     bounds = torch.tensor([[-math.inf], [math.inf]], dtype=torch.float64).repeat(1, count)
     if isinstance(given, Mapping):
         require_unambiguous(given, "output_bounds", names)
-        for output, pair in given.items():
-            place = column_index(output, "output_bounds", count, names, "outputs")
+        places = [column_index(output, "output_bounds", count, names, "outputs") for output in given]
+        if len(set(places)) < len(places):
+            raise ValueError(f"output_bounds has {list(given)}, which gives one output twice. Give each once.")
+        for place, (output, pair) in zip(places, given.items(), strict=True):
             bounds[:, place] = bounds.new_tensor(_pair(pair, f"output_bounds[{output!r}]"))
     elif given is not None:
         bounds[:] = bounds.new_tensor(_pair(given, "output_bounds"))[:, None]

@@ -49,7 +49,8 @@ class _Start:
         return self.state.groups[0].as_own(runs)
 
     def check(self, ledger: Ledger, entry: Entry) -> None:
-        """A run may lie on a boundary and disagree with it, by more than the noise that the others allow."""
+        """A run may be outside the output's bounds, or disagree with a boundary by more than noise can explain."""
+        self._runs([entry])
         if any(all(entry["x"][c] == at for c, at in boundary.fixed.items()) for boundary in self.state.boundaries):
             self.state.replanned(self._runs([*ledger.having("value"), entry]), self.state)
 

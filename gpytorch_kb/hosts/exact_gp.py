@@ -145,12 +145,15 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def subset_output(self, idcs: Any) -> Self:
         """A model of some of the outputs, by index or name."""
-        names = self.state.spec.output_names
-        require_unambiguous(idcs := as_columns(idcs, "idcs"), "subset_output", names)
-        chosen = [column_index(column, "subset_output", self.num_outputs, names, "outputs") for column in idcs]
+        chosen = self._places_of(idcs, "subset_output")
         if len(set(chosen)) < max(len(chosen), 1) or (self.state.fantasies and len(chosen) < self.num_outputs):
             raise ValueError(f"The outputs {idcs} must be distinct, and of a model that is not a fantasy.")
         return self.at_places(chosen)
+
+    def _places_of(self, outputs: Any, argument: str) -> list[int]:
+        names = self.state.spec.output_names
+        require_unambiguous(outputs := as_columns(outputs, argument), argument, names)
+        return [column_index(column, argument, self.num_outputs, names, "outputs") for column in outputs]
 
     def at_places(self, outputs: Sequence[int]) -> Self:
         """`subset_output`, for distinct indices that are known not to be names."""
@@ -214,6 +217,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
                 normal = joint_normal(process, X[..., None, :, :] if several else X)
             if observation_noise is not False:
                 normal = self.likelihood.marginal(normal, noise=self._noise_at(X, observation_noise))
+            if output_indices is not None and any(isinstance(output, str) for output in output_indices):
+                output_indices = self._places_of(output_indices, "output_indices")
             normal = as_multitask(normal, output_indices, partial(correlation_of, self.state)) if several else normal
         posterior = GPyTorchPosterior(normal)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)

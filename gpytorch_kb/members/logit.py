@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 TIGHTNESS, FIRST_TIGHTNESS = Range(limits=(-4, 12), stride=2.0, prior=Exponential(rate=0.5)), 20.0
 LEAST_TIGHTNESS = 1e-12
-MOST_PINNED_TIGHTNESS = 1e11
+MOST_STATED_TIGHTNESS = 1e11
 """Nearer to a bound than this, a value has too few digits left."""
 NEAREST = 1e-3
 """The curve is followed until this share of the gap to a level is left. Then it continues in a straight line."""
@@ -40,6 +40,8 @@ class Logit(OutputTransform, saved_as="logit"):
     """The least and the largest of the values seen. m lies midway."""
     tightness: Tensor
     """Their range, over the gap from each to its level."""
+    is_stated: Tensor
+    """For each level, 1 if it is that of the `output_bounds`, or 0 if it is learnt."""
 
     @classmethod
     def start(cls, problem: Problem, member: Member) -> Part | None:
@@ -47,17 +49,18 @@ class Logit(OutputTransform, saved_as="logit"):
         if not problem.may_map or member.transform or member.run_noise or problem.has_stated_noise:
             return None
         ends = _ends(problem, problem.data.observations, problem.data.samples.levels)
-        return cls(ends, torch.full_like(ends, FIRST_TIGHTNESS)) if ends[0] < ends[1] else None
+        return cls(ends, torch.full_like(ends, FIRST_TIGHTNESS), torch.zeros_like(ends)) if ends[0] < ends[1] else None
 
     def ranges(self, problem: Problem) -> Ranges:
-        return {"tightness": TIGHTNESS._replace(unit=torch.ones_like(self.tightness))} if problem.learnt.shape else {}
+        learnt = TIGHTNESS._replace(unit=torch.ones_like(self.tightness), moves=self.is_stated == 0)
+        return {"tightness": learnt} if problem.learnt.shape else {}
 
     @property
     def choices(self) -> float:
-        return len(self.ends)
+        return int((self.is_stated == 0).sum())
 
     def neutral(self) -> Self:
-        return replace(self, tightness=torch.zeros_like(self.tightness))
+        return replace(self, tightness=torch.zeros_like(self.tightness), is_stated=torch.zeros_like(self.is_stated))
 
     def describe(self, problem: Problem) -> str:
         return "saturating output"
@@ -134,7 +137,13 @@ class Logit(OutputTransform, saved_as="logit"):
         ends = _ends(problem, rows, rows.level[..., :0])
         varies = ends.diff() > 0
         widened = ends + (1 + ends.abs()) * ends.new_tensor([-1, 1])
-        return replace(self, ends=ends.where(varies, widened)), varies[..., 0]
+        return replace(self, ends=ends.where(varies, widened)).at_stated_levels(problem), varies[..., 0]
+
+    def at_stated_levels(self, problem: Problem) -> Self:
+        """Unless there is no such bound, or the values reach it."""
+        tightness = self.ends.diff() / (self.ends.new_tensor(problem.options.output_bounds) - self.ends).abs()
+        is_stated = (self.is_stated > 0) & (tightness > 0) & (tightness < MOST_STATED_TIGHTNESS)
+        return replace(self, tightness=tightness.where(is_stated, self.tightness), is_stated=is_stated.to(tightness))
 
 
 class BoundedLogit(Logit, saved_as="bounded_logit"):
@@ -144,18 +153,10 @@ class BoundedLogit(Logit, saved_as="bounded_logit"):
 
     @classmethod
     def start(cls, problem: Problem, member: Member) -> Part | None:
-        if not isinstance(free := super().start(problem, member), cls) or not free._is_pinned(problem).any():
+        if not isinstance(free := super().start(problem, member), Logit):
             return None
-        return replace(free, tightness=free._of_bounds(problem).where(free._is_pinned(problem), free.tightness))
-
-    def _of_bounds(self, problem: Problem) -> Tensor:
-        return self.ends.diff() / (self.ends.new_tensor(problem.options.output_bounds) - self.ends).abs()
-
-    def _is_pinned(self, problem: Problem) -> Tensor:
-        return (self._of_bounds(problem) > 0) & (self._of_bounds(problem) < MOST_PINNED_TIGHTNESS)
-
-    def ranges(self, problem: Problem) -> Ranges:
-        return {name: own._replace(moves=~self._is_pinned(problem)) for name, own in super().ranges(problem).items()}
+        bounded = replace(free, is_stated=torch.ones_like(free.is_stated)).at_stated_levels(problem)
+        return bounded if bounded.is_stated.any() else None
 
     def describe(self, problem: Problem) -> str:
         return "logit of the bounded output"

@@ -9,7 +9,7 @@ from gpytorch_kb.members.logit import Logit
 
 @pytest.mark.parametrize("tightness", [[0.0, 0.0], [0.5, 40.0], [300.0, 2.0]])
 def test_its_closed_forms_are_inverses_and_agree_with_autograd(tightness):
-    logit = Logit(*torch.tensor([[-2.0, 3.0], tightness], dtype=torch.float64))
+    logit = Logit(*torch.tensor([[-2.0, 3.0], tightness, [0, 0]], dtype=torch.float64))
     y = torch.linspace(-2.5, 3.5, 23, dtype=torch.float64)
     z = logit.forward(y)(0)
     close(logit.inverse(z)(0), y)

@@ -52,7 +52,10 @@ KERNELS = {
     )
 }
 POWER, LOG = box_cox(0.3, [1, 3, 5]), box_cox(0, [1, 3, 5])
-LOGIT, FORMULA = {"logit": {"ends": [1, 5], "tightness": [3, 8]}}, {"formula": {"sharpness": 0.8, "per_unit": 1}}
+LOGIT, FORMULA = (
+    {"logit": {"ends": [1, 5], "tightness": [3, 8], "is_stated": [0, 0]}},
+    {"formula": {"sharpness": 0.8, "per_unit": 1}},
+)
 TERMS = [0, 0, 0, 1, 0, 0, 0, 2, 0, 1, 1, 1]
 POLYNOMIAL = {"polynomial": {"degrees": TERMS, "box": [0, 0, 0, 1, 1, 1], "cost": 0, "unexplained": 0}}
 LIMITS = {"limits": {"kinds": [0, 2, 0], "tail": [0.3] * 3, "middle": [0.2] * 3}}

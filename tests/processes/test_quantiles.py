@@ -10,6 +10,7 @@ from helpers import box_cox, close, coverage, error, points, unit_box
 from scipy import optimize, stats
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP, Prediction
+from gpytorch_kb.design import sequential_design
 
 X, NEW, BOX = points(6, 2), points(5, 2, 1), unit_box(2)
 
@@ -107,6 +108,23 @@ def test_a_boundary_may_lie_on_a_bound_and_outputs_have_their_own():
     assert (model.predict(start.project(NEW), (0,)).mean[:, 0] > 2).all()
     with pytest.raises(ValueError, match=r"row 0 gave -0.2 for share, outside the output_bounds \(0, inf\)"):
         model.condition_on_observations(NEW[:1], [[-0.2, 0.0]])
+
+
+def test_true_bounds_help_outputs_that_share():
+    def curve(x):
+        return torch.sigmoid(6 * (torch.linspace(0.1, 3, 20, dtype=torch.float64) * (0.3 + x[:, :1]) - 1 - x[:, 1:]))
+
+    runs, new = points(20, 2), points(100, 2, 1)
+    assert error(KnownBoundaryGP(runs, curve(runs), bounds=BOX, output_bounds=(0, 1)).fit(), new, curve) < 0.003
+
+
+def test_a_loop_keeps_its_other_runs_when_one_is_out_of_bounds():
+    def simulator(x):
+        return positive(x) if x[0, 0] < 0.5 else -positive(x)
+
+    with pytest.warns(UserWarning, match="outside the output_bounds"):
+        model = sequential_design(fixed(positive(X), output_bounds=(0, None)), simulator, 4)
+    assert 6 < len(model.train_targets) < 10
 
 
 @pytest.mark.parametrize("bounds", [(1, 0), 1.0, (0, 1, 2), "positive", {"other": (0, 9)}, (0, 1), (np.nan, 9)])
