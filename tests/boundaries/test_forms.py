@@ -204,7 +204,8 @@ FORMS = {
 def test_each_form_works_everywhere(name, tmp_path):
     truth, boundaries, X = FORMS[name][0], FORMS[name][1](), RUNS[:14].clone().requires_grad_()
     slopes = torch.autograd.grad(truth(X).sum(), X)[0].index_fill(0, torch.arange(2, 14), math.nan)
-    model, new = fit(boundaries, truth, RUNS[:14], train_dY=slopes), NEW[:6]
+    average = name in ("stated", "slanted", "limit")  # The others' averages are slow, and are tested without gradients.
+    model, new = fit(boundaries, truth, RUNS[:14], train_dY=slopes, average=average), NEW[:6]
     found = model.predict(new)
     assert validate(model, NEW, truth(NEW)).coverage > 0.85 and leave_one_out(model).mean.isfinite().all()
     close(model.predict_gradient(RUNS[:2]).mean, slopes[:2], 1e-4)
