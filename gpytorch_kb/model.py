@@ -60,7 +60,7 @@ class KnownBoundaryGP(ExactModel):
         derivatives: `Derivatives` of any order at any sites, exact or noisy.
         kernel: "auto" averages several GPs, or with a given lengthscale chooses between two. "rbf", "matern52" or
             "matern32" gives one stationary GP. So does a GPyTorch kernel over raw inputs that
-            `BoundaryAdjustedKernel` accepts: `fit` trains a copy, apart from any parameter that is frozen.
+            `BoundaryAdjustedKernel` accepts: `fit` trains a copy, apart from any parameter that is self.
         trend: "constant" or "linear", with coefficients under a flat prior; "auto", a constant to which some GPs of
             an average add a plane; or a known number or function from `m x d` tensors to `m` values.
         log_inputs: The columns to take logarithms of, by index or name, or () for none. "auto" does so where the
@@ -263,17 +263,17 @@ class KnownBoundaryGP(ExactModel):
             >>> model.sample_paths(3)([[0.0], [0.5]])[:, 0].round(decimals=3)
             tensor([2., 2., 2.], dtype=torch.float64)
         """
-        frozen, count = self.from_state(self.state), as_count(n, "n")
+        count = as_count(n, "n")
         with torch.random.fork_rng():
             torch.manual_seed(as_count(seed, "seed", least=0))
-            draw = sample_paths(frozen.state, count)
-        block = max(1, min(frozen.state.block, PATH_ENTRIES // (count * self.num_outputs)))
+            draw = sample_paths(self.state, count)
+        block = max(1, min(self.state.block, PATH_ENTRIES // (count * self.num_outputs)))
 
         @outside_inference_mode
         def paths(X: ArrayLike) -> Tensor:
-            points = frozen._points(X) if isinstance(X, Tensor) and X.requires_grad else frozen._rows(X)
+            points = self._points(X) if isinstance(X, Tensor) and X.requires_grad else self._rows(X)
             values = torch.cat([draw([Segment(own)]) for own in points.split(block, -2)], -1)
-            return values.mT if frozen.state.output_shape else values
+            return values.mT if self.state.output_shape else values
 
         return paths
 

@@ -92,9 +92,8 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
         if member.transform is not None and (calibrated := conditioned.member.transform):
             member = member.with_parts(calibrated.of_member(member.transform, place))
         member = replace(member.rescaled(ratio), calibration=Calibration(factor, search.is_profiled))
-        candidates.append(
-            Candidate(member, loss, risk, error, miss, means.expand(len(found), -1)[place], for_tuning[place])
-        )
+        mean = means.expand(len(found), -1)[place]
+        candidates.append(Candidate(member, loss, risk, error, miss, mean, for_tuning[place]))
     return candidates
 
 

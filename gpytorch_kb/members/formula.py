@@ -46,11 +46,9 @@ class FormulaInput(Part, saved_as="formula"):
         is_exact = problem.has_faces and (member.departure is not None or len(data.layout.blocks) == 1)
         if not (is_exact and data.samples.informative and problem.is_transformable):
             return None
-        if (
-            problem.options.is_shared
-            or problem.gradients is not None
-            or len(data.fitted_observations) <= tuning.SCARCE_ROWS
-        ):
+        # It would give each output a kernel of its own, slow many slopes, and call the function for the samples.
+        is_scarce = len(data.fitted_observations) <= tuning.SCARCE_ROWS
+        if problem.options.is_shared or problem.gradients is not None or is_scarce:
             return None
         spread = from_all_faces(problem.probes[0], data.boundaries, member.transform)(()).std()[None]
         return cls(torch.ones_like(spread), 1 / (USUAL_LENGTH * spread)) if spread > 0 else None

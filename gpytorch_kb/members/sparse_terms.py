@@ -6,7 +6,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 from scipy.special import gammaln
 
 from gpytorch_kb import tuning
@@ -93,8 +92,8 @@ def _reweighted_order(basis: np.ndarray, values: np.ndarray, most: int) -> np.nd
 def _by_importance(basis: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """By what each term adds to all the others, which moves an early mistake to the end. The constant stays first."""
     Q, R = np.linalg.qr(basis[:, ranks])
-    inverse = solve_triangular(R, np.eye(len(R)))
-    added = (inverse @ (values @ Q)) ** 2 / np.square(inverse).sum(1)
+    inverse = np.linalg.pinv(R)
+    added = (inverse @ (values @ Q)) ** 2 / (np.square(inverse).sum(1) + 1e-300)
     return ranks[[0, *(1 + np.argsort(-added[1:]))]]
 
 
