@@ -40,7 +40,6 @@ NUMBERS = {
     "The fourth member": {"MOST_MEMBERS": 3},
     "The last 10 evaluations": {"AVERAGED": tuning.AVERAGED._replace(evaluations=25)},
     "Shorter starting lengthscales": {"MOST_STARTS": 1},
-    "The least rows for a plane": {"ROWS_PER_COEFFICIENT": 1},
 }
 MEMBERS = [name for name in recipes.RECIPES | recipes.POLYNOMIALS if not name.startswith(("rotated", "bounded"))]
 PATCHES = {f'The member "{name}"': partial(without_member, name) for name in MEMBERS}
