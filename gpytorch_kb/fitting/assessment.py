@@ -16,6 +16,7 @@ from gpytorch_kb.fitting.risk import at_probes, least_scores, left_out_error, sc
 from gpytorch_kb.fitting.search import Found, Search
 from gpytorch_kb.members.batches import stacked
 from gpytorch_kb.members.conditioned import Conditioned, estimated_ratio
+from gpytorch_kb.members.kernels import Ridged
 from gpytorch_kb.members.member import Member
 from gpytorch_kb.members.variance import Calibration
 from gpytorch_kb.processes.gaussian import FIT_NUGGET
@@ -142,6 +143,17 @@ def compared(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [old if old.member.is_plain else new for old, new in zip(candidates, found, strict=True)]
 
 
+def _is_unwarped_ridge(member: Member) -> bool:
+    return isinstance(member.kernel, Ridged) and member.growth is None
+
+
+def leading(candidates: Sequence[Candidate], most: int) -> list[list[int]]:
+    """The places of the best few, best first. "plain" and "transformed" are so alike that they share a rank."""
+    order = sorted(range(len(candidates)), key=lambda place: candidates[place].score)
+    alike = [place for place in order if _is_unwarped_ridge(candidates[place].member)]
+    return [alike if place in alike else [place] for place in order if place not in alike[1:]][:most]
+
+
 def with_weights(candidates: Sequence[Candidate], weights: Sequence[float]) -> list[Candidate]:
     pairs = zip(candidates, weights, strict=True)
     return [own._replace(member=replace(own.member, weight=weight)) for own, weight in pairs]
@@ -149,7 +161,8 @@ def with_weights(candidates: Sequence[Candidate], weights: Sequence[float]) -> l
 
 def weighted(candidates: Sequence[Candidate], most: int) -> list[Candidate]:
     """The few that deserve real weight, best first."""
-    best = sorted(compared(candidates), key=lambda candidate: candidate.score)[:most]
+    candidates = compared(candidates)
+    best = [candidates[rank[0]] for rank in leading(candidates, most)]
     weights = weights_of(torch.tensor([min(own.score, 1e300) for own in best], dtype=torch.float64))
     weights = weights[: max(1, int((weights > tuning.LEAST_WEIGHT).sum()))]
     return with_weights(best[: len(weights)], (weights / weights.sum()).tolist())

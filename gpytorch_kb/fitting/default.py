@@ -16,6 +16,7 @@ from gpytorch_kb.fitting.assessment import (
     Candidate,
     assessed,
     checked_by_runs,
+    leading,
     weighted,
     with_least_error,
     with_weights,
@@ -96,8 +97,7 @@ class _Fit:
         def promising(found: list[Found]) -> list[int]:
             best = list(range(count))
             if count > most:
-                scores = [candidate.score for candidate in assessed(search, found[:count])]
-                best = sorted(best, key=scores.__getitem__)[:most]
+                best = [place for rank in leading(assessed(search, found[:count]), most) for place in rank]
             limit = found[0].loss + (tuning.HOPEFUL_NOISE if self.learnt.shape else -tuning.HOPEFUL_NOISE)
             hopeful = [place for place in range(count, len(found)) if found[place].loss < limit]
             return [*best, 0, *hopeful] if hopeful else best

@@ -29,6 +29,7 @@ Recipes = dict[str, tuple[Step, ...]]
 RECIPES: Recipes = {
     "warped, with a plane": (Stretch, Growth, Plane, Ridged),
     "plain": (Ridged,),
+    "transformed": (BoxCox, Ridged),
     "rough": (RadialMatern,),
     "rough ratio": (Log, Departure, RadialMatern),
     "additive": (Stretch, (Departure, Plane), FormulaInput, Additive),

@@ -177,7 +177,7 @@ def test_limits_of_a_log_input_help():
     X, new = (torch.stack([10 ** (4 * u[:, 0] - 2), u[:, 1]], 1) for u in (points(12, 2), points(300, 2, 1)))
     limits = [KnownBoundary({0: 0.0}, hill), KnownBoundary({0: math.inf}, hill)]
     model, plain = (KnownBoundaryGP(X, hill(X), known, log_inputs=[0]).fit() for known in (limits, []))
-    assert error(model, new, hill) < 0.4 * error(plain, new, hill) and coverage(model, new, hill) > 0.85
+    assert error(model, new, hill) < 0.3 * error(plain, new, hill) and coverage(model, new, hill) > 0.85
     close(model.predict(far := new.new_tensor([[1e-30, 0.3], [1e30, 0.6]])).mean, hill(far), 1e-6)
 
 

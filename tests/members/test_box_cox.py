@@ -54,7 +54,7 @@ def test_every_run_of_a_moving_peak_is_met(seed, sloped):
     close(model.predict(X).mean, peak(X), 2e-3)
 
 
-@pytest.mark.parametrize("seed", [2, 3, 4, 7])
+@pytest.mark.parametrize("seed", [2, 3, 4, 6, 7])
 def test_a_power_is_followed_towards_a_pole(seed):
     bounds = [[0.1, 1.0], [0.95, 2.0]]
     X = maximin_latin_hypercube(bounds, 20, seed)
