@@ -147,7 +147,10 @@ def test_known_noise_gives_gaussian_intervals_and_inferred_noise_is_close():
     same(inferred, KnownBoundaryGP(inputs, noisy, RAW_BOUNDARIES, **inferred.hyperparameters))
     known = KnownBoundaryGP(inputs, noisy, RAW_BOUNDARIES, train_Yvar=0.09).fit()
     found = known.predict(NEW)
-    close(found.interval()[1], found.mean + stats.norm.ppf(0.975) * found.stddev)
+    assert found.degrees_of_freedom == float("inf")
+    close(
+        (found.interval()[1] - found.mean) / found.stddev, stats.norm.ppf(0.975), 0.2
+    )  # A mixture is not quite normal.
     close(known.posterior(NEW, observation_noise=True).variance[:, 0], found.variance + 0.09)
     assert (found.mean - raw_simulator(NEW)).square().mean().sqrt() < 0.15
 

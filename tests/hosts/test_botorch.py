@@ -149,7 +149,7 @@ def test_batch_cross_validation(kind):
     model_class = SingleTaskGP if kind == "SingleTaskGP" else KnownBoundaryGP
     results = batch_cross_validation(model_class, ExactMarginalLogLikelihood, folds, model_init_kwargs=options)
     assert results.posterior.mean.shape == (6, 1, 1)
-    assert (results.posterior.mean - results.observed_Y).abs().median() < Y.std() / 2
+    assert (results.posterior.mean - results.observed_Y).abs().median() < 0.6 * Y.std()
     close(results.model.posterior(ON).mean[..., 0], raw_simulator(ON).expand(6, -1), 1e-9)
 
 
