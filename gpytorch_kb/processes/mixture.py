@@ -31,9 +31,14 @@ def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
 
 
 def mixture_mean(weights: Tensor, means: Tensor) -> Tensor:
-    """It is relative to the first member, so that where they all agree, the mixture is exactly that."""
-    first = means.detach()[..., :1, :]
-    return first.squeeze(-2) + weighted_sum(weights, means - first)
+    """It is relative to the heaviest member, so that where they all agree, the mixture is exactly that.
+
+    A member with no weight may be wild, and would take every digit if it were the reference.
+    """
+    means = means if means.ndim > weights.ndim else means.expand(len(weights), -1, -1)
+    heaviest = weights.argmax(-1)[..., None, None].expand(*means.shape[:-2], 1, means.shape[-1])
+    reference = means.detach().gather(-2, heaviest)
+    return reference.squeeze(-2) + weighted_sum(weights, means - reference)
 
 
 @dataclass(frozen=True)

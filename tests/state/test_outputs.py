@@ -109,7 +109,9 @@ def test_it_is_a_multi_output_botorch_model(count):
     blocks = torch.einsum("jajb->jab", posterior.distribution.covariance_matrix[0].view(2, 3, 2, 3))
     close(blocks, found.covariance[[2, 0], :3, :3], 1e-9)
     total = ScalarizedPosteriorTransform(torch.ones(count, dtype=torch.float64))
-    close(model.posterior(NEW[:6], posterior_transform=total).variance[:, 0], found.variance.sum(1), 1e-9)
+    between = model.posterior(NEW[:6, None]).distribution.covariance_matrix
+    close(model.posterior(NEW[:6, None], posterior_transform=total).variance.flatten(), between.sum((1, 2)), 1e-9)
+    close(between.diagonal(dim1=1, dim2=2), found.variance, 1e-9)
     close(model.subset_output([2, 1]).predict(NEW[:6]).mean, found.mean[:, [2, 1]], 1e-8)
     close(model.subset_output([1]).posterior(NEW[:6]).variance, found.variance[:, [1]], 1e-10)
     torch.manual_seed(0)
