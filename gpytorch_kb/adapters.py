@@ -118,11 +118,9 @@ class Outputs:
     def correlation(self, outputs: list[int]) -> Tensor | None:
         """That of the errors in some of the outputs, unless they have separate models."""
         source = self.parts[0].source
-        return (
-            correlation_of(source).among(outputs).dense()
-            if len(self.parts) == 1 and isinstance(source, State)
-            else None
-        )
+        if len(self.parts) > 1 or not isinstance(source, State):
+            return None
+        return correlation_of(source).among(outputs).dense()
 
     def in_order(self, data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
         """One number for each output, matched by name if both have names."""

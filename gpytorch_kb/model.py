@@ -60,7 +60,7 @@ class KnownBoundaryGP(ExactModel):
         derivatives: `Derivatives` of any order at any sites, exact or noisy.
         kernel: "auto" averages several GPs, or with a given lengthscale chooses between two. "rbf", "matern52" or
             "matern32" gives one stationary GP. So does a GPyTorch kernel over raw inputs that
-            `BoundaryAdjustedKernel` accepts: `fit` trains a copy, apart from any parameter that is self.
+            `BoundaryAdjustedKernel` accepts: `fit` trains a copy, apart from any parameter that is frozen.
         trend: "constant" or "linear", with coefficients under a flat prior; "auto", a constant to which some GPs of
             an average add a plane; or a known number or function from `m x d` tensors to `m` values.
         log_inputs: The columns to take logarithms of, by index or name, or () for none. "auto" does so where the
@@ -173,6 +173,7 @@ class KnownBoundaryGP(ExactModel):
         self.fit()
         return mll.eval()
 
+    @outside_inference_mode
     def _rows(self, X: ArrayLike) -> Tensor:
         """`m x d` points, from any table."""
         names, like = self.input_names, self.state.runs.X
@@ -196,9 +197,9 @@ class KnownBoundaryGP(ExactModel):
         return means.mT if self.state.output_shape else means
 
     @outside_inference_mode
-    def _predict(self, X: ArrayLike, wrts: list[Wrt], full_cov: bool) -> Prediction:
+    def _predict(self, X: Tensor, wrts: list[Wrt], full_cov: bool) -> Prediction:
         """The derivatives are the last dimension, after the points and then any outputs."""
-        state, X = self.state, self._rows(X)
+        state = self.state
         process, block, dof = state.derived(_for_predicting)
         if wrts != [()]:
             state.require_slopes_at(X, wrts)
@@ -213,7 +214,7 @@ class KnownBoundaryGP(ExactModel):
         """Of the values, as the model is now. They are worked out only if they are asked for."""
         state = self.state
         process, block, dof = state.derived(_for_predicting)
-        noise, (lower, upper) = observation_noise * state.new_noise()[..., None], state.output_bounds()
+        noise, (lower, upper) = observation_noise * state.new_noise()[..., None], state.derived(State.output_bounds)
 
         @outside_inference_mode
         def at(probabilities: Tensor) -> Tensor:
@@ -239,7 +240,8 @@ class KnownBoundaryGP(ExactModel):
         state = self.state
         require_unambiguous(wrt := as_columns(wrt, "wrt"), "wrt", state.data.names)
         wrt = as_wrt(wrt, state.data.boundaries.dim, state.data.names)
-        found = self._predict(X := self._rows(X), [wrt], full_cov)
+        X = self._rows(X)
+        found = self._predict(X, [wrt], full_cov)
         variance, covariance = found.variance[..., 0], found.covariance
         if observation_noise and len(wrt) < 2:
             noise = state.row_noise([Segment(variance.new_empty(variance.shape[-1 - len(state.output_shape)], 0), wrt)])
@@ -281,7 +283,7 @@ class KnownBoundaryGP(ExactModel):
         """Predict the gradient at `m x d` points: `m x d` moments, or `m x k x d`. A covariance is `md x md`."""
         fixed = sorted({column for boundary in self.boundaries for column in boundary.fixed})
         free = tuple(column for column in range(self.state.runs.X.shape[1]) if column not in fixed)
-        return self._predict(X, [*((column,) for column in fixed), *[(free,)] * bool(free)], full_cov)
+        return self._predict(self._rows(X), [*((column,) for column in fixed), *[(free,)] * bool(free)], full_cov)
 
     @outside_inference_mode
     def condition_on_observations(  # type: ignore[override]

@@ -155,10 +155,8 @@ class MixtureMoments(Moments):
 
     def _lies_below(self, values: Tensor, levels: Levels) -> Tensor:
         """Whether each value is below its quantile. The nearer tail is summed, which keeps its digits."""
-        side, pairs = (
-            torch.ones_like(levels.reach).copysign(levels.reach),
-            zip(self.batches, self._spreads, strict=True),
-        )
+        side = torch.ones_like(levels.reach).copysign(levels.reach)
+        pairs = zip(self.batches, self._spreads, strict=True)
         each = self._of_members([batch.deviations_of(values.unsqueeze(-2)) / spread for batch, spread in pairs])
         tail = weighted_sum(self.process.weights, levels.tail(side[..., None] * each).nan_to_num(0.0))
         return side * (tail - levels.tail(levels.reach.abs())) > 0
