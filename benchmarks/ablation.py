@@ -55,7 +55,8 @@ REAL_STRIDE = 3
 def measure(suite, name, part):
     """The error, coverage and seconds on the first design."""
     with one_thread(), warnings.catch_warnings(action="ignore"), PATCHES.get(part, nullcontext)():
-        case, fit = suite.load(name, DATA_FOLDER), partial(default_fit, **OPTIONS.get(part, {}))
+        case = suite.load(name, DATA_FOLDER)
+        fit = partial(default_fit, **OPTIONS.get(part, {}))
         error, coverage, _, seconds = score(fit, 0, case.boundaries if suite.with_boundaries else [], case)
         return max(error, ERROR_FLOOR), coverage, seconds
 
@@ -75,7 +76,8 @@ def main(wanted):
     for part in ("Nothing", *(part for part in (*PATCHES, *OPTIONS) if any(word in part for word in wanted))):
         found = whole if part == "Nothing" else run(part)
         ratios = [own / full for own, full in zip(found, whole, strict=True)]
-        together, failures = np.concatenate(ratios), (np.concatenate(found)[:, 1] < LEAST_COVERAGE).sum()
+        together = np.concatenate(ratios)
+        failures = (np.concatenate(found)[:, 1] < LEAST_COVERAGE).sum()
         errors = *(gmean(own[:, 0]) for own in ratios), together[:, 0].max()
         row(part, *(f"{ratio:.2f}" for ratio in errors), failures, f"{np.median(together[:, 2]):.2f}")
 

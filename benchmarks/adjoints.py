@@ -59,8 +59,12 @@ def gekpls(X, y, slopes, new):
 
 
 def _fit(function, runs, dim, seed, unit):
-    X, new, models = points(runs, dim, seed), points(300, dim, 99), []
-    y, slopes, truth = function(X), torch.func.vmap(torch.func.grad(function))(X), function(new)
+    X = points(runs, dim, seed)
+    new = points(300, dim, 99)
+    models = []
+    y = function(X)
+    slopes = torch.func.vmap(torch.func.grad(function))(X)
+    truth = function(new)
     model = partial(KnownBoundaryGP, X, y, train_dY=slopes, bounds=[[0] * dim, [1] * dim])
     taken, peak = seconds_and_megabytes(lambda: models.append(model().fit()))
     found = models[0].predict(new)

@@ -34,8 +34,10 @@ SIZES = (0.001, 0.02, 0.3)
 
 def shifted(boundary, bounds, size, seed, error, keep=1.0):
     """The boundary's function times `keep`, plus a few random waves whose root mean square is `size`."""
-    random, box = np.random.default_rng(seed), torch.from_numpy(bounds)
-    slopes, phases = random.normal(size=(bounds.shape[1], 4)) * 3 / bounds.shape[1] ** 0.5, random.uniform(0, 7, 4)
+    random = np.random.default_rng(seed)
+    box = torch.from_numpy(bounds)
+    slopes = random.normal(size=(bounds.shape[1], 4)) * 3 / bounds.shape[1] ** 0.5
+    phases = random.uniform(0, 7, 4)
 
     def function(X):
         waves = np.sin(to_unit(X, bounds) @ slopes + phases).sum(1) / 2**0.5
@@ -51,7 +53,8 @@ def half_of(samples, bounds):
 
 
 def variants(case, seed):
-    face, spread = case.boundaries[0], case.tests[0][1].std()
+    face = case.boundaries[0]
+    spread = case.tests[0][1].std()
     samples = face.sampled(case.bounds, 30 * (case.bounds.shape[1] - len(face.fixed)), seed)
     return {
         "exact": [face],
@@ -76,7 +79,8 @@ def beside(problem):
 
 def measure(name, only):
     """For each variant, the error over the box and the coverage beside the face."""
-    case, found = physical_case(name, None), {}
+    case = physical_case(name, None)
+    found = {}
     near, truth = beside(PHYSICAL[name])
     with one_thread(), warnings.catch_warnings(action="ignore"):
         for seed, (X, y) in enumerate(case.designs):

@@ -50,7 +50,8 @@ def best_of_random(seed):
 def slides():
     hypercubes = [best_of_random(seed) for seed in range(20)]
     swapped = [maximin_latin_hypercube(PROBLEM.bounds, 60, seed) for seed in range(20)]
-    levels, cells = [PROBLEM(X).mean().item() for X in hypercubes], {}
+    levels = [PROBLEM(X).mean().item() for X in hypercubes]
+    cells = {}
     for theta in (0.7, 1.2):
         plain, informed = (model(None, None, known, theta) for known in (False, True))
         optimal, aware = ([v_optimal(prior, 60, seed=seed) for seed in range(5)] for prior in (plain, informed))

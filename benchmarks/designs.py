@@ -41,8 +41,10 @@ def over_seeds(function, names):
 
 
 def _designs(name, seed):
-    problem, (points, truth) = PHYSICAL[name], physical_case(name, None).tests[0]
-    dim, known = problem.bounds.shape[1], {"boundaries": problem.boundaries, "bounds": problem.bounds}
+    problem = PHYSICAL[name]
+    (points, truth) = physical_case(name, None).tests[0]
+    dim = problem.bounds.shape[1]
+    known = {"boundaries": problem.boundaries, "bounds": problem.bounds}
     empty = KnownBoundaryGP(None, None, **known).fit()
     designs = maximin_latin_hypercube(problem.bounds, 10 * dim, seed), v_optimal(empty, 10 * dim, seed=seed)
     models = [KnownBoundaryGP(X, problem.simulate(X.numpy()), **known).fit() for X in designs]
@@ -71,7 +73,8 @@ def packaged(problem, *ends):
 def _turned(X):
     """About a point inside the cube, onto oblique axes, so that no method gains from symmetry or from a corner."""
     random = np.random.default_rng(0)
-    centre, axes = random.uniform(-0.4, 0.4, X.shape[-1]), np.linalg.qr(random.normal(size=(X.shape[-1],) * 2))[0]
+    centre = random.uniform(-0.4, 0.4, X.shape[-1])
+    axes = np.linalg.qr(random.normal(size=(X.shape[-1],) * 2))[0]
     return (X - torch.from_numpy(centre)) @ torch.from_numpy(axes)
 
 
@@ -81,7 +84,8 @@ def _bowl(X):
 
 
 def _exponentials(X):
-    return (((z := _turned(X)).exp() - z - 1) * torch.arange(1, X.shape[-1] + 1)).sum(-1)
+    z = _turned(X)
+    return ((z.exp() - z - 1) * torch.arange(1, X.shape[-1] + 1)).sum(-1)
 
 
 SMOOTH = {
@@ -102,7 +106,8 @@ RUNS = 30
 def adjoint(function):
     def simulator(x):
         with torch.enable_grad():
-            value = function(x := x.clone().requires_grad_())
+            x = x.clone().requires_grad_()
+            value = function(x)
             return value.detach(), torch.autograd.grad(value.sum(), x)[0]
 
     return simulator
@@ -121,7 +126,9 @@ def ours(simulator, dim, seed, first=None, boundaries=()):
 
 def _smooth(name, seed):
     dim, function = SMOOTH[name]
-    simulator, first, values = adjoint(function), np.random.default_rng(seed).random((1, dim)), []
+    simulator = adjoint(function)
+    first = np.random.default_rng(seed).random((1, dim))
+    values = []
 
     def counted(x):
         if len(values) == RUNS:
@@ -148,7 +155,8 @@ def stock_search(function, dim, seed):
 
 def _multimodal(name, seed):
     dim, function = MULTIMODAL[name]
-    plain, face = ours(function, dim, seed), ours(function, dim, seed, boundaries=[KnownBoundary({0: 0.0}, function)])
+    plain = ours(function, dim, seed)
+    face = ours(function, dim, seed, boundaries=[KnownBoundary({0: 0.0}, function)])
     return plain, face, ours(adjoint(function), dim, seed), stock_search(function, dim, seed)
 
 

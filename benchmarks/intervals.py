@@ -35,7 +35,8 @@ def ours(task):
     """One fit's coverage, width over that which its errors warrant, and interval score."""
     name, runs_per_input, with_boundaries, seed = task
     case = physical_case(name, None)
-    boundaries, (points, truth) = case.boundaries if with_boundaries else [], case.tests[0]
+    boundaries = case.boundaries if with_boundaries else []
+    (points, truth) = case.tests[0]
     prediction = (
         KnownBoundaryGP(*design(name, runs_per_input, seed), boundaries, bounds=case.bounds).fit().predict(points)
     )
@@ -70,7 +71,8 @@ def main(names):
     columns = f"Cover under {LEAST_COVERAGE}", "Median coverage", "Worst", "Median width"
     header(f"Single fits to {len(names)} simulators", "Runs per input", "Boundary", *columns)
     for (size, runs_per_input), told in itertools.product(enumerate(RUNS_PER_INPUT), (0, 1)):
-        own, width = coverages[:, size, told], np.median(widths[:, size, told])
+        own = coverages[:, size, told]
+        width = np.median(widths[:, size, told])
         figures = f"{np.mean(own < LEAST_COVERAGE):.0%}", *(f"{x:.2f}" for x in (np.median(own), own.min(), width))
         row(runs_per_input, ("No", "Yes")[told], *figures)
     gains = np.array(each(peer_scores, names)) / np.median(scores[:, -1], -1)

@@ -30,7 +30,8 @@ def case(name, seed):
 
 def scaled(problem, X):
     """With the continuous columns in the unit cube."""
-    first, (lower, upper) = len(problem.continuous), problem.bounds
+    first = len(problem.continuous)
+    (lower, upper) = problem.bounds
     return np.column_stack([((X - lower) / (upper - lower))[:, :first], X[:, first:]])
 
 

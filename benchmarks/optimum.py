@@ -109,7 +109,8 @@ PROBLEMS = TUNING | HELD_OUT
 def truth(name):
     """The least feasible value, by differential evolution, and the objective's spread."""
     problem = PROBLEMS[name]
-    values, bounds = problem.outputs(problem.sobol(4096, 0)), problem.bounds.T.tolist()
+    values = problem.outputs(problem.sobol(4096, 0))
+    bounds = problem.bounds.T.tolist()
 
     def outputs(X):
         return problem.outputs(torch.from_numpy(np.atleast_2d(X.T))).numpy().T
@@ -122,7 +123,8 @@ def truth(name):
 
 
 def simulator_of(name, seed):
-    problem, generator = PROBLEMS[name], torch.Generator().manual_seed(seed)
+    problem = PROBLEMS[name]
+    generator = torch.Generator().manual_seed(seed)
     noise = problem.noise * truth(name)[1]
     return lambda X: (Y := problem.outputs(X)) + noise * torch.randn(Y.shape, generator=generator)
 
@@ -157,10 +159,12 @@ def ours(name, seed, batch=1):
 
 
 def ask_and_tell(name, seed):
-    (goal, X, Y), simulator = goal_and_start(name), simulator_of(name, seed)
+    (goal, X, Y) = goal_and_start(name)
+    simulator = simulator_of(name, seed)
     while len(X) < RUNS:
         new = propose(model_of(PROBLEMS[name], X, Y), BATCH, goal, seed=seed)
-        X, Y = torch.cat([X, new]), torch.cat([Y, *map(simulator, new.split(1))])
+        X = torch.cat([X, new])
+        Y = torch.cat([Y, *map(simulator, new.split(1))])
     return reported(name, goal, model_of(PROBLEMS[name], X, Y).fit())
 
 
@@ -171,7 +175,8 @@ def stock_model(problem, X, Y):
 
 def stock_acquisition(problem, model, X, Y):
     """BoTorch maximises, so the outputs are negated."""
-    is_feasible, constraints = (Y[:, 1:] >= 0).all(1), dict.fromkeys(range(1, Y.shape[1]), (0.0, None))
+    is_feasible = (Y[:, 1:] >= 0).all(1)
+    constraints = dict.fromkeys(range(1, Y.shape[1]), (0.0, None))
     if problem.noise:
         return qLogNoisyExpectedImprovement(model, X)
     if not constraints:
@@ -183,20 +188,22 @@ def stock_acquisition(problem, model, X, Y):
 
 def plain_loop(name, seed, fit):
     """BoTorch's usual loop, from the same first runs as ours. Returns the regret, and the share on the bounds."""
-    problem, simulator = PROBLEMS[name], simulator_of(name, seed)
+    problem = PROBLEMS[name]
+    simulator = simulator_of(name, seed)
     torch.manual_seed(seed)
-    X = problem.sobol(first := problem.bounds.shape[1] + 2, seed)
-    Y, categories = -simulator(X), {column: list(range(len(own))) for column, own in problem.levels.items()}
+    first = problem.bounds.shape[1] + 2
+    X = problem.sobol(first, seed)
+    Y = -simulator(X)
+    categories = {column: list(range(len(own))) for column, own in problem.levels.items()}
     while len(X) < RUNS:
-        function, options = (
-            stock_acquisition(problem, fit(problem, X, Y), X, Y),
-            {"num_restarts": 8, "raw_samples": 512},
-        )
+        function = stock_acquisition(problem, fit(problem, X, Y), X, Y)
+        options = {"num_restarts": 8, "raw_samples": 512}
         if categories:
             new = optimize_acqf_mixed_alternating(function, problem.bounds, cat_dims=categories, **options)[0]
         else:
             new = optimize_acqf(function, problem.bounds, 1, retry_on_optimization_warning=False, **options)[0]
-        X, Y = torch.cat([X, new]), torch.cat([Y, -simulator(new)])
+        X = torch.cat([X, new])
+        Y = torch.cat([Y, -simulator(new)])
     values = fit(problem, X, Y).posterior(X).mean[:, 0] if problem.noise else Y[:, 0]
     value, place = values.where((Y[:, 1:] >= 0).all(1), -torch.inf).max(0)
     on_bounds = ((X[first:, : problem.continuous] - 0.5).abs() > 0.499).double().mean().item()
@@ -258,17 +265,17 @@ def crashing(name, seed, goal):
     """The share of 20 later runs that crash, and the regret. The bowl's lowest point is a little inside the region."""
     dim, danger = CRASHES[name]
     many = Search(None, dim).sobol(2**16, 0)
-    edge, centre = danger(many).quantile(0.8), many[(danger(many) - danger(many).quantile(0.85)).abs().argsort()[seed]]
+    edge = danger(many).quantile(0.8)
+    centre = many[(danger(many) - danger(many).quantile(0.85)).abs().argsort()[seed]]
 
     def simulator(X):
         return (2 * (X - centre)).cosh().sum(1).masked_fill(danger(X) > edge, torch.nan)
 
-    X = maximin_latin_hypercube(bounds := Search(None, dim).bounds, 10 * dim, seed)
+    bounds = Search(None, dim).bounds
+    X = maximin_latin_hypercube(bounds, 10 * dim, seed)
     start = KnownBoundaryGP(X, simulator(X), bounds=bounds, average=False)
-    model, values = (
-        sequential_design(start, simulator, 20, 2, goal=goal, seed=seed),
-        simulator(many)[danger(many) <= edge],
-    )
+    model = sequential_design(start, simulator, 20, 2, goal=goal, seed=seed)
+    values = simulator(many)[danger(many) <= edge]
     return (len(model.failed) - len(start.failed)) / 20, (
         (model.train_targets.min() - values.min()) / values.std()
     ).item()

@@ -33,13 +33,16 @@ def on_components(correlation, X, Y, points):
 
 
 def _curve(name):
-    problem, found = CURVES[name], []
-    bounds, dim = problem.bounds, problem.bounds.shape[1]
+    problem = CURVES[name]
+    found = []
+    bounds = problem.bounds
+    dim = problem.bounds.shape[1]
     points = from_unit(qmc.Sobol(dim, seed=99).random(512), bounds)
     truth = problem.simulate(points)
     for seed in SEEDS:
         X = from_unit(qmc.LatinHypercube(dim, seed=seed, optimization="random-cd").random(10 * dim), bounds)
-        Y, spread = problem.simulate(X), rms(truth - truth.mean(0))
+        Y = problem.simulate(X)
+        spread = rms(truth - truth.mean(0))
         ours, alone = (KnownBoundaryGP(X, Y, b, bounds=bounds).fit().predict(points) for b in (problem.boundaries, []))
         peers = [
             on_components(k, to_unit(X, bounds), Y, to_unit(points, bounds)) for k in (RBF, partial(Matern, nu=2.5))
@@ -60,11 +63,10 @@ def accuracy():
     ):
         row(name, f"{error:.2g}", *(f"{figure:.2f}" for figure in figures))
     if (path := DATA_FOLDER / "humanity.csv").exists():
-        table, outputs = (
-            np.genfromtxt(path, delimiter=",", names=True, dtype=None, encoding="utf-8"),
-            REAL_OUTPUTS["humanity"],
-        )
-        inputs, train = [c for c in table.dtype.names if c not in (*outputs, "split")], table["split"] == "train"
+        table = np.genfromtxt(path, delimiter=",", names=True, dtype=None, encoding="utf-8")
+        outputs = REAL_OUTPUTS["humanity"]
+        inputs = [c for c in table.dtype.names if c not in (*outputs, "split")]
+        train = table["split"] == "train"
         X, Y = (np.column_stack([table[column] for column in columns]) for columns in (inputs, outputs))
         mean = KnownBoundaryGP(X[train], Y[train]).fit().predict(X[~train]).mean.numpy()
         print(f"\nThe RMSE over the five outputs of the humanity model is {rms(mean - Y[~train]):.0f}.")
@@ -79,12 +81,15 @@ MEASURES = {
 
 def _joint(name):
     """For each measure, the coverage, and the width over that which would just cover 95%."""
-    problem, found = CURVES[name], []
-    bounds, dim = problem.bounds, problem.bounds.shape[1]
+    problem = CURVES[name]
+    found = []
+    bounds = problem.bounds
+    dim = problem.bounds.shape[1]
     points = from_unit(qmc.Sobol(dim, seed=99).random(128), bounds)
     X = from_unit(qmc.LatinHypercube(dim, seed=0, optimization="random-cd").random(10 * dim), bounds)
     model = KnownBoundaryGP(X, problem.simulate(X), problem.boundaries, bounds=bounds).fit()
-    paths, truth = model.sample_paths(200)(points).numpy(), problem.simulate(points)
+    paths = model.sample_paths(200)(points).numpy()
+    truth = problem.simulate(points)
     for measure in MEASURES.values():
         lower, middle, upper = np.quantile(measure(paths), [0.025, 0.5, 0.975], 0)
         gaps = measure(truth) - middle
@@ -114,7 +119,8 @@ def cost():
     )
     for runs, count in ((40, 120), (200, 120), (200, 10_000), (200, 100_000)):
         X = maximin_latin_hypercube([[0] * 4, [1] * 4], runs)
-        Y, edge = _wave_train(X, count), KnownBoundary({0: 0.0}, partial(_wave_train, count=count))
+        Y = _wave_train(X, count)
+        edge = KnownBoundary({0: 0.0}, partial(_wave_train, count=count))
         single = seconds(
             partial(_ready, X, _wave_train(X, 3)[:, 1], [KnownBoundary({0: 0.0}, lambda x: _wave_train(x, 3)[:, 1])]), 2
         )
@@ -135,20 +141,26 @@ SCHEDULES = {"10 d, 10 d, 10 d": (10, 10), "5 d, 3 d, 3 d": (5, 3)}
 
 def _match(task):
     name, schedule = task
-    (simulate, outputs, share), bounds, found = MATCHES[name], CURVES[name].bounds, []
+    (simulate, outputs, share) = MATCHES[name]
+    bounds = CURVES[name].bounds
+    found = []
     first, later = (runs * bounds.shape[1] for runs in SCHEDULES[schedule])
     many = from_unit(qmc.Sobol(bounds.shape[1], seed=5).random(2**17), bounds)
     truth = np.concatenate([simulate(block)[:, outputs] for block in np.split(many, 32)])
     for seed in range(5):
-        observed, variance = truth[seed], (share * truth.std(0)) ** 2
+        observed = truth[seed]
+        variance = (share * truth.std(0)) ** 2
         matching = many[(np.square(truth - observed) < 9 * variance).all(1)]
-        match, X = HistoryMatch(observed, variance), maximin_latin_hypercube(bounds, first, seed).numpy()
+        match = HistoryMatch(observed, variance)
+        X = maximin_latin_hypercube(bounds, first, seed).numpy()
         usual = np.zeros(len(matching))
         for wave in range(3):
-            match.add_wave(model := KnownBoundaryGP(X, simulate(X)[:, outputs], bounds=bounds).fit())
+            model = KnownBoundaryGP(X, simulate(X)[:, outputs], bounds=bounds).fit()
+            match.add_wave(model)
             usual = np.maximum(usual, implausibility(model, matching, observed, variance).numpy())
             X = np.concatenate([X, match.sample(later, wave)])
-        share_matching, lost = len(matching) / len(many), (match.implausibility(matching).numpy() > 3).mean()
+        share_matching = len(matching) / len(many)
+        lost = (match.implausibility(matching).numpy() > 3).mean()
         found.append([share_matching, lost, (usual > 3).mean(), match.volume() / share_matching])
     return np.median(found, 0), np.max(found, 0)
 
@@ -197,10 +209,12 @@ KNOWN_INDICES = {
 
 
 def _indices(task):
-    (name, per_input), found = task, []
+    (name, per_input) = task
+    found = []
     function, truth = KNOWN_INDICES[name]
     for seed in range(10):
-        X = qmc.LatinHypercube(dim := truth.shape[1], seed=seed).random(per_input * dim)
+        dim = truth.shape[1]
+        X = qmc.LatinHypercube(dim, seed=seed).random(per_input * dim)
         indices = sobol_indices(KnownBoundaryGP(X, function(X), bounds=[[0] * dim, [1] * dim]).fit(), seed)
         lower, upper = np.array([indices.first.interval(0.95), indices.total.interval(0.95)]).transpose(1, 0, 2)
         errors = np.array([indices.first.mean, indices.total.mean]) - truth

@@ -83,7 +83,8 @@ def on_ratio(correlation, X, y, formula):
 
 
 def with_formula_as_input(correlation, X, y, formula):
-    least, most = formula(X).min(), formula(X).max()
+    least = formula(X).min()
+    most = formula(X).max()
     if least == most:
         return None
 

@@ -23,10 +23,12 @@ CLOSE = 0.05
 @remember
 def reference(name):
     """A threshold whose chance is near 1e-4, and that chance, by importance sampling on the simulator itself."""
-    problem, random = RISKS[name], np.random.default_rng(0)
+    problem = RISKS[name]
+    random = np.random.default_rng(0)
     normal = random.normal(size=(2_000_000, len(problem.inputs)))
     values = problem.simulate(problem.from_normal(normal))
-    failures = normal[values > (threshold := np.quantile(values, 1 - 1e-4))]
+    threshold = np.quantile(values, 1 - 1e-4)
+    failures = normal[values > threshold]
     proposal = stats.multivariate_normal(failures.mean(0), np.cov(failures.T) + np.eye(normal.shape[1]) / 2)
     normal = proposal.rvs(1_000_000, random).clip(-8, 8)
     weights = np.exp(stats.norm.logpdf(normal).sum(1) - proposal.logpdf(normal))
@@ -35,14 +37,15 @@ def reference(name):
 
 def probability(name, has_boundary, seed):
     """The boundary is the face where the first input is at its lower bound."""
-    problem, (threshold, truth), dim = RISKS[name], reference(name), len(RISKS[name].inputs)
+    problem = RISKS[name]
+    (threshold, truth) = reference(name)
+    dim = len(RISKS[name].inputs)
     boundaries = [KnownBoundary.from_numpy({0: problem.bounds[0, 0]}, problem.simulate)] * has_boundary
-    question, empty = (
-        Exceedance(threshold, problem.inputs),
-        KnownBoundaryGP(None, None, boundaries, bounds=problem.bounds),
-    )
+    question = Exceedance(threshold, problem.inputs)
+    empty = KnownBoundaryGP(None, None, boundaries, bounds=problem.bounds)
     model = sequential_design(empty, problem.simulate, (4 if has_boundary else 6) * dim, 2, goal=question, seed=seed)
-    lower, upper = (found := question.probability(model, seed)).interval()
+    found = question.probability(model, seed)
+    lower, upper = found.interval()
     return abs(found.mean.item() / truth - 1), lower <= truth <= upper, (upper / lower).item()
 
 
@@ -72,8 +75,10 @@ def runs_until_close(estimates, truth):
 @remember
 def ak_mcs(seed):
     """Echard, Gayton and Lemaire's method, judged against its own Monte Carlo points."""
-    points, estimates = np.random.default_rng(seed).normal(size=(300_000, 2)), {}
-    X, truth = points[:12], np.mean(FOUR_BRANCHES.simulate(points) > 0)
+    points = np.random.default_rng(seed).normal(size=(300_000, 2))
+    estimates = {}
+    X = points[:12]
+    truth = np.mean(FOUR_BRANCHES.simulate(points) > 0)
     points = points[np.hypot(*points.T) > 2]  # The rest are plainly safe, and only slow it down.
     while len(X) < 120:
         model = GaussianProcessRegressor(ConstantKernel() * RBF([1.0, 1.0]), alpha=1e-8, normalize_y=True)
@@ -84,7 +89,9 @@ def ak_mcs(seed):
 
 
 def our_four_branches(seed):
-    question, X, estimates = Exceedance(0.0, FOUR_BRANCHES.inputs), np.empty((0, 2)), {}
+    question = Exceedance(0.0, FOUR_BRANCHES.inputs)
+    X = np.empty((0, 2))
+    estimates = {}
     while len(X) <= 48:
         model = KnownBoundaryGP(X, FOUR_BRANCHES.simulate(X), bounds=FOUR_BRANCHES.bounds).fit()
         estimates[len(X)] = question.probability(model, seed).mean.item() if len(X) >= 12 else 0.0
@@ -100,12 +107,15 @@ def four_branches(_):
 
 def spread(name):
     """Whether each statistic's interval holds Monte Carlo's, and each error."""
-    problem, chances, dim = RISKS[name], [0.05, 0.5, 0.99], len(RISKS[name].inputs)
+    problem = RISKS[name]
+    chances = [0.05, 0.5, 0.99]
+    dim = len(RISKS[name].inputs)
     X = problem.from_normal(1.5 * stats.norm.ppf(stats.qmc.LatinHypercube(dim, seed=0).random(6 * dim)))
     model = KnownBoundaryGP(X, problem.simulate(X), bounds=problem.bounds).fit()
     values = problem.simulate(problem.from_normal(stats.norm.ppf(stats.qmc.Sobol(dim, seed=0).random(2**20))))
     indices = stats.sobol_indices(func=lambda X: problem.simulate(X.T), n=2**17, dists=problem.inputs, rng=0)
-    found, shares = propagate(model, problem.inputs), sobol_indices(model, inputs=problem.inputs)
+    found = propagate(model, problem.inputs)
+    shares = sobol_indices(model, inputs=problem.inputs)
     moments = [
         (found.mean, values.mean()),
         (found.stddev, values.std()),

@@ -37,7 +37,8 @@ def versus(ours, peer):
 
 def _loop_jobs(work, fit):
     """The times of a fit, a LogEI step, three searches for its maximum, and 10,000 predictions and means."""
-    model, many = fit(), points(10_000, work.dim, 1)
+    model = fit()
+    many = points(10_000, work.dim, 1)
     improvement = LogExpectedImprovement(model, work.Y.max())
 
     def step():
@@ -57,7 +58,8 @@ def _loop_jobs(work, fit):
 
 
 def _loop(title, sizes, **workload):
-    jobs, found = ("fit", "LogEI step", "optimize_acqf", "predict", "predict_mean"), {}
+    jobs = ("fit", "LogEI step", "optimize_acqf", "predict", "predict_mean")
+    found = {}
     kinds = {"Defaults": {}, "`average=False`": {"average": False}, '`kernel="rbf"`': {"kernel": "rbf"}}
     header(f"{title}: how many times faster than SingleTaskGP", "Model", "Runs, inputs", *jobs)
     for runs, dim in sizes:
@@ -86,9 +88,11 @@ def summary(ratios):
 
 
 def linear_algebra():
-    work, many = Workload(2000), points(10_000, 6, 1)
+    work = Workload(2000)
+    many = points(10_000, 6, 1)
     model = KnownBoundaryGP(work.X, work.Y, work.boundaries, lengthscale=0.5, outputscale=1.0)
-    covariance, cross = torch.exp(-torch.cdist(work.X, work.X)), torch.rand(2000, 10_000, dtype=torch.float64)
+    covariance = torch.exp(-torch.cdist(work.X, work.X))
+    cross = torch.rand(2000, 10_000, dtype=torch.float64)
     root = torch.linalg.cholesky(covariance)
     header("Our time over the bare linear algebra's, at 2,000 runs", "Job", "Bare", "Ratio")
     model.predict(many[:9])
@@ -100,7 +104,9 @@ def linear_algebra():
 
 
 def _interfaces(work, model):
-    many, new, stock = points(2048, work.dim, 1), points(2, work.dim, 2), isinstance(model, SingleTaskGP)
+    many = points(2048, work.dim, 1)
+    new = points(2, work.dim, 2)
+    stock = isinstance(model, SingleTaskGP)
     improvement = LogExpectedImprovement(model, work.Y.max())
     criterion = (qNegIntegratedPosteriorVariance if stock else qIntegratedVarianceReduction)(model, many[:256])
     gradient = posterior_step(model, many[:64, None]) if stock else lambda: model.predict_gradient(many[:64])
@@ -161,7 +167,8 @@ def sweep():
                 lambda w=work, large=large: w.__dict__.update(stock=w.single_task() if large else w.fit_stock()), 0.3
             )
         )
-        times, peaks = [], []
+        times = []
+        peaks = []
         for model, bare in ((work.ours, work.bare()), (work.stock, work.plain())):
             model.posterior(work.X[:1] / 2)
             calls = [*_interfaces(work, model), training_step(bare)]
@@ -193,7 +200,8 @@ class StockGradientGP(gpytorch.models.ExactGP):
 
 
 def derivatives():
-    work, many = Workload(100, 8, "none", gradients=True), points(2000, 8, 1)
+    work = Workload(100, 8, "none", gradients=True)
+    many = points(2000, 8, 1)
     stock = StockGradientGP(work).double()
     header("100 gradient runs in 8 inputs, against RBFKernelGrad", "Job", "Times faster (our time)", "Extra MB")
     step = training_step(KnownBoundaryGP(work.X, work.Y, train_dY=work.dY))
@@ -209,7 +217,8 @@ def derivatives():
 
 def design():
     header("Design, against qNegIntegratedPosteriorVariance on a SingleTaskGP with our modules", "Job", "Result")
-    model, region = Workload(60).bare(), points(1024, 6, 1)
+    model = Workload(60).bare()
+    region = points(1024, 6, 1)
     for shape in ((1, 1), (32, 1), (32, 4)):
         at = points(shape[0] * shape[1], 6, 2).view(*shape, 6).requires_grad_()
         functions = (kind(model, region) for kind in (qIntegratedVarianceReduction, qNegIntegratedPosteriorVariance))
@@ -220,15 +229,18 @@ def design():
             f"value and gradient, {shape[0]} x {shape[1]} batch",
             f"{versus(*times)}; on a KnownBoundaryGP {versus(own, times[1])}",
         )
-    stock, at = Workload(60).stock, points(32, 6, 2)[:, None].requires_grad_()
+    stock = Workload(60).stock
+    at = points(32, 6, 2)[:, None].requires_grad_()
     functions = qIntegratedVarianceReduction(Workload(60).ours, region), qNegIntegratedPosteriorVariance(stock, region)
     times = [seconds(lambda f=f: torch.autograd.grad(f(at).sum(), at)) for f in functions]
     row("32 x 1, on a KnownBoundaryGP against a stock SingleTaskGP", versus(*times))
     averaged = qIntegratedVarianceReduction(Workload(60).fit("auto"), region)
     own = seconds(lambda: torch.autograd.grad(averaged(at).sum(), at))
     row("The same, at the defaults", versus(own, times[1]))
-    work, designs = Workload(20, 8), {}
-    model, function = work.bare(), qNegIntegratedPosteriorVariance(work.bare(), points(1024, 8, 1))
+    work = Workload(20, 8)
+    designs = {}
+    model = work.bare()
+    function = qNegIntegratedPosteriorVariance(work.bare(), points(1024, 8, 1))
     ours = seconds(lambda: designs.update(ours=v_optimal(model, 10)))
     options = {"batch_limit": 4, "init_batch_limit": 16}
     peer = seconds(lambda: designs.update(peer=optimize_acqf(function, work.bounds, 10, 4, 64, options)[0]))
@@ -238,19 +250,23 @@ def design():
         f"{versus(ours, peer)}; variance on fresh points {variances['ours'] / variances['peer']:.3f} of the peer's",
     )
     wide = Workload(1, 38)
-    empty, peak = KnownBoundaryGP(None, None, wide.boundaries, bounds=wide.bounds), []
+    empty = KnownBoundaryGP(None, None, wide.boundaries, bounds=wide.bounds)
+    peak = []
     taken = seconds(lambda: peak.append(megabytes(lambda: v_optimal(empty, 200))))
     row("200 points in 38 inputs", f"{duration(taken)}, {max(peak):.0f} MB")
 
 
 def _built(runs=60, outputs=1, samples=0, slanted=False, **options):
     """A job that builds and fits a model in 4 inputs, and makes 1,000 predictions."""
-    X, shifts, new = points(runs, 4), torch.linspace(0, 0.3, outputs, dtype=torch.float64)[:, None], points(1000, 4, 1)
+    X = points(runs, 4)
+    shifts = torch.linspace(0, 0.3, outputs, dtype=torch.float64)[:, None]
+    new = points(1000, 4, 1)
 
     def truth(x):
         return simulator(x[:, None] + shifts).squeeze(1)
 
-    known, where = KnownBoundary({0: 0.0}, truth, **options), points(max(samples, 1), 4, 2)[:, [0, 0, 2, 3]]
+    known = KnownBoundary({0: 0.0}, truth, **options)
+    where = points(max(samples, 1), 4, 2)[:, [0, 0, 2, 3]]
     if samples:
         known = BoundarySamples(where, truth(where)) if slanted else known.sampled([[0] * 4, [1] * 4], samples)
     return lambda: KnownBoundaryGP(X, truth(X), [known]).fit().predict(new)
@@ -274,11 +290,13 @@ def features():
 
 def growth():
     header("Growth", "Measure", "Result")
-    model, million = Workload(60).ours, points(10**6, 6, 1)
+    model = Workload(60).ours
+    million = points(10**6, 6, 1)
     row("memory for a million predictions", f"{megabytes(lambda: model.predict(million)):.0f} MB")
     times = [seconds(lambda count=count: model.predict(million[:count]), 3) for count in (10**5, 10**6)]
     row("time for a million predictions, over 100,000", f"{times[1] / times[0]:.1f}")
-    new, times = million[:2], []
+    new = million[:2]
+    times = []
     for work in (Workload(2000), Workload(4000)):
         large = KnownBoundaryGP(work.X, work.Y, work.boundaries, lengthscale=0.3, outputscale=1.0)
         large.predict(new)
@@ -286,7 +304,8 @@ def growth():
     row("adding two runs to 2,000, and to 4,000", f"{duration(times[0])}, {duration(times[1])}")
     times = []
     for dim in (25, 50):
-        faces, X = [KnownBoundary({c: at}, 0.0) for c in range(dim) for at in (0, 1)], points(1050, dim)
+        faces = [KnownBoundary({c: at}, 0.0) for c in range(dim) for at in (0, 1)]
+        X = points(1050, dim)
         cube = KnownBoundaryGP(X[:50], X[:50, 0], faces, lengthscale=0.3, outputscale=1.0)
         times.append(seconds(lambda m=cube, X=X: m.predict(X[50:])))
     row("1,000 predictions with zero on every face, in 25 and 50 inputs", f"{duration(times[0])}, {duration(times[1])}")

@@ -49,8 +49,10 @@ def emulator(problem, X, derivatives, **options):
 @cache
 def measures(name, count, derivatives):
     """Her measures 3.2 and 3.3, as medians over the designs."""
-    problem, found = StephensonToy(int(name[0])), []
-    (lower, upper), fresh = problem.bounds, sobol_points(problem.bounds, 256, 0)
+    problem = StephensonToy(int(name[0]))
+    found = []
+    (lower, upper) = problem.bounds
+    fresh = sobol_points(problem.bounds, 256, 0)
     for seed in range(DESIGNS):
         if name == "5":
             X = maximin_latin_hypercube(problem.bounds, count, seed)

@@ -44,7 +44,8 @@ def bounds_of(name):
 
 @remember
 def simulated_truth(name):
-    problem, random = STOCHASTIC[name], np.random.default_rng(99)
+    problem = STOCHASTIC[name]
+    random = np.random.default_rng(99)
     points = from_unit(qmc.Sobol(problem.bounds.shape[1], seed=99).random(TEST_POINTS), problem.bounds)
     tiled = np.tile(points, (SCORED_DRAWS, 1))
     draws = np.reshape([problem.simulate(tiled, random) for _ in range(TEST_DRAWS // SCORED_DRAWS)], (TEST_DRAWS, -1))
@@ -81,8 +82,10 @@ class Scores(NamedTuple):
 
 def scores(truth, mean, for_mean, for_runs):
     """From a mean, and the ends of the 95% intervals for it and for a new run."""
-    order, (lower, upper) = truth.draws.var(0).argsort(), for_runs
-    quiet, loud = order[: len(order) // 5], order[-len(order) // 5 :]
+    order = truth.draws.var(0).argsort()
+    (lower, upper) = for_runs
+    quiet = order[: len(order) // 5]
+    loud = order[-len(order) // 5 :]
     covered = (lower <= truth.draws) & (truth.draws <= upper)
     width = np.median(((upper - lower) / (2 * 1.96 * truth.draws.std(0, ddof=1) + 1e-300))[quiet])
     reach = np.where(truth.mean > mean, for_mean[1] - mean, mean - for_mean[0])
@@ -92,7 +95,8 @@ def scores(truth, mean, for_mean, for_runs):
 
 
 def ours(name, replicates, seed, with_boundaries=False, noise="infer"):
-    boundaries, truth = STOCHASTIC[name].boundaries if with_boundaries else [], truth_of(name)
+    boundaries = STOCHASTIC[name].boundaries if with_boundaries else []
+    truth = truth_of(name)
     model = KnownBoundaryGP(
         *runs_of(name, replicates, seed), boundaries, bounds=bounds_of(name), train_Yvar=noise
     ).fit()
@@ -112,9 +116,12 @@ def fitted_hetgp(unit, y):
 
 @remember
 def hetgp(name, replicates, seed):
-    (X, y), truth, bounds = runs_of(name, replicates, seed), truth_of(name), bounds_of(name)
+    (X, y) = runs_of(name, replicates, seed)
+    truth = truth_of(name)
+    bounds = bounds_of(name)
     found = fitted_hetgp(to_unit(X, bounds), (y - y.mean()) / y.std()).predict(to_unit(truth.points, bounds))
-    mean, sides = y.mean() + y.std() * found["mean"], 1.96 * y.std() * np.array([[-1], [1]])
+    mean = y.mean() + y.std() * found["mean"]
+    sides = 1.96 * y.std() * np.array([[-1], [1]])
     ends = (mean + sides * np.sqrt(np.maximum(own, 0)) for own in (found["sd2"], found["sd2"] + found["nugs"]))
     return list(scores(truth, mean, *ends))
 
@@ -153,11 +160,13 @@ def accuracy():
 
 
 def speed():
-    problem, random = STOCHASTIC["Harvest"], np.random.default_rng(0)
+    problem = STOCHASTIC["Harvest"]
+    random = np.random.default_rng(0)
     sites = from_unit(qmc.LatinHypercube(4, seed=0).random(2000), problem.bounds)
     header("A fit to 2,000 sites", "Replicates", "Our seconds", "hetGPy's")
     for replicates in (10, 100):
-        y = problem.simulate(X := sites.repeat(replicates, 0), random)
+        X = sites.repeat(replicates, 0)
+        y = problem.simulate(X, random)
         own = seconds(lambda X=X, y=y: KnownBoundaryGP(X, y, bounds=problem.bounds).fit().predict(X[:1]))
         peer = partial(fitted_hetgp, to_unit(X, problem.bounds), (y - y.mean()) / y.std())
         row(replicates, f"{own:.1f}", f"{seconds(peer):.1f}" if replicates == 10 else "")

@@ -125,7 +125,8 @@ def random_splits(X):
 def randomly_split_case(source, number, folder):
     X, Y = inputs_and_outputs(read_table(folder, source))
     X, y, splits = X.astype(float), Y.mean(1) if source == "ato" else Y[:, number - 1], random_splits(X)
-    designs, tests = [(X[train], y[train]) for train in splits], [(X[~train], y[~train]) for train in splits]
+    designs = [(X[train], y[train]) for train in splits]
+    tests = [(X[~train], y[~train]) for train in splits]
     return Case(np.array([X.min(0), X.max(0)]), designs, tests)
 
 
@@ -136,8 +137,11 @@ def real_case(name, folder):
         return randomly_split_case(source, int(output), folder)
     table = read_table(folder, source)
     inputs = [column for column in table.dtype.names if column not in (*REAL_OUTPUTS[source], "split")]
-    X, y, train = np.column_stack([table[column] for column in inputs]), table[output], table["split"] == "train"
-    index, rmses = REAL_OUTPUTS[source].index(output), read_recorded(folder / "peer_rmse.json", source)
+    X = np.column_stack([table[column] for column in inputs])
+    y = table[output]
+    train = table["split"] == "train"
+    index = REAL_OUTPUTS[source].index(output)
+    rmses = read_recorded(folder / "peer_rmse.json", source)
     recorded = {"alone": {peer: rmse[index] / y[~train].std() for peer, rmse in rmses.items()}} if rmses else {}
     bounds = np.array([X[train].min(0), X[train].max(0)])
     return Case(bounds, [(X[train], y[train])], [(X[~train], y[~train])], recorded=recorded)

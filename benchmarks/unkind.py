@@ -69,7 +69,8 @@ if __name__ == "__main__":
     header("Unkind cases (medians over 7 designs)", "Case", "Runs", "RMSE with", "RMSE without", "Ratio")
     for name, (problem, count, gap) in CASES.items():
         fresh = design(problem, 2000, 1000)
-        truth, errors = problem.simulate(fresh), []
+        truth = problem.simulate(fresh)
+        errors = []
         for X in (design(problem, count, seed, gap) for seed in range(7)):
             models = [
                 KnownBoundaryGP(X, problem.simulate(X), b, bounds=problem.bounds) for b in (problem.boundaries, [])

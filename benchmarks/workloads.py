@@ -71,8 +71,11 @@ def stock_means(model, X, block):
 
 class Workload:
     def __init__(self, runs, dim=6, planes="two", kernel="rbf", gradients=False, numpy=False, simulator=simulator):
-        self.X, self.dim, self.kernel = points(runs, dim), dim, kernel
-        self.Y, self.bounds = simulator(self.X), torch.tensor([[0.0] * dim, [1.0] * dim], dtype=torch.float64)
+        self.X = points(runs, dim)
+        self.dim = dim
+        self.kernel = kernel
+        self.Y = simulator(self.X)
+        self.bounds = torch.tensor([[0.0] * dim, [1.0] * dim], dtype=torch.float64)
         self.dY = torch.func.vmap(torch.func.grad(simulator))(self.X) if gradients else None
         self.boundaries = [
             KnownBoundary.from_numpy(fixed, lambda x: simulator(x, np)) if numpy else KnownBoundary(fixed, simulator)

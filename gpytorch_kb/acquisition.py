@@ -46,7 +46,8 @@ class qIntegratedVarianceReduction(AcquisitionFunction):
         description = describe_some(model)
         self.mc_points = integration_points(description, mc_points, 1024, seed=0)
         self._to_raw = getattr(description.source, "units", Units()).to_raw
-        process, region = description.source.process(), self._to_raw(self.mc_points)
+        process = description.source.process()
+        region = self._to_raw(self.mc_points)
         self._criterion = IntegratedVariance(description, process, region, gradients)
         self.mean_variance = self._criterion.now
         self.set_X_pending(X_pending)

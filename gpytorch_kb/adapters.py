@@ -112,7 +112,8 @@ class Outputs:
 
     def __init__(self, model: Any, bounds: ArrayLike = None) -> None:
         models = list(model.models) if isinstance(model, ModelListGP) else [model]
-        self.parts, self.count = [describe(each, bounds) for each in models], getattr(model, "num_outputs", 1)
+        self.parts = [describe(each, bounds) for each in models]
+        self.count = getattr(model, "num_outputs", 1)
         self.names: Names = getattr(model, "output_names", None)
 
     @property
@@ -152,7 +153,8 @@ class Outputs:
 
     def held(self, values: Tensor) -> Tensor:
         """`... x k` values, within any `output_bounds`."""
-        return values if (state := self._state) is None else values.clamp(*state.output_bounds())
+        state = self._state
+        return values if state is None else values.clamp(*state.output_bounds())
 
     def in_order(self, data: ArrayLike, name: str, allow_nan: bool = False) -> Tensor:
         """One number for each output, matched by name if both have names."""

@@ -97,7 +97,8 @@ def read_levels(declared: Any, data: ArrayLike, name: str, names: Names, dim: in
         return declared
     if not isinstance(declared, Mapping | None):
         raise TypeError(f'levels is {declared!r}. Give a dict by input, such as {{"mesh": ["coarse", "fine"]}}.')
-    columns, choices = _columns_of(data, name, names), {}
+    columns = _columns_of(data, name, names)
+    choices = {}
     require_unambiguous(as_columns(declared or (), "levels"), "levels", names)
     dim = dim or len(columns) or (data.shape[-1] if len(getattr(data, "shape", ())) == 2 else None)
     for key, labels in (declared or {}).items():
@@ -140,11 +141,13 @@ def in_terms_of(levels: Levels, names: Names, X: Tensor, own_levels: Levels, own
     """What `as_table` gave, in a model's columns and with its places for text."""
     if names and own_names and names != own_names:
         places = in_column_order(dict(zip(own_names, range(len(own_names)), strict=True)), name, names).astype(int)
-        X, own_levels = X[:, places], own_levels.on(places.tolist())
+        X = X[:, places]
+        own_levels = own_levels.on(places.tolist())
     for column, own in own_levels.items():
         if not own.is_text or own == levels.get(column):
             continue
-        source, labels = f"{column_label(column, names)} in {name}", own.decoded(X[:, column])
+        source = f"{column_label(column, names)} in {name}"
+        labels = own.decoded(X[:, column])
         if column not in levels or not levels[column].is_text:
             raise ValueError(f"{source} is text, such as {labels[0]!r}, but the model has no such levels.")
         X = X.clone()

@@ -19,8 +19,10 @@ def main() -> None:
     torch.manual_seed(0)
     simulator = Arabidopsis()
     bounds = simulator.get_buffer("bounds")
-    X, fresh = maximin_latin_hypercube(bounds, RUNS), sobol_points(bounds, FRESH_RUNS, seed=1)
-    Y, truth = simulator(X), simulator(fresh)
+    X = maximin_latin_hypercube(bounds, RUNS)
+    fresh = sobol_points(bounds, FRESH_RUNS, seed=1)
+    Y = simulator(X)
+    truth = simulator(fresh)
     stock = SingleTaskGP(X, Y[:, None], input_transform=Normalize(simulator.dim, bounds=bounds))
     fit_gpytorch_mll(ExactMarginalLogLikelihood(stock.likelihood, stock))
     models = {

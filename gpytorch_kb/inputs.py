@@ -172,7 +172,8 @@ def as_bounds(data: ArrayLike, dim: int | None = None, names: Names = None, poin
     if (bounds[0] >= bounds[1]).any():
         raise ValueError(f"bounds is {bounds.tolist()}. Each lower bound must be below its upper bound. {remedy}")
     if bounds.shape == (2, 2) and (bounds[:, 0] < bounds[:, 1]).all() and bounds[0, 1] != bounds[1, 0]:
-        as_rows, as_pairs = _overlap(bounds, points), _overlap(bounds.T, points)
+        as_rows = _overlap(bounds, points)
+        as_pairs = _overlap(bounds.T, points)
         like_scipy = isinstance(data, list) and type(data[0]) is tuple and as_pairs >= as_rows
         if like_scipy or (not isinstance(data, Tensor) and as_pairs > max(0.5, 2 * as_rows)):
             raise ValueError(
@@ -278,7 +279,8 @@ def require_same_index(inputs: ArrayLike, outputs: ArrayLike, name: str) -> None
     """Rows are paired by position. Refuse pandas objects whose labels say that they do not belong together."""
     if not (hasattr(inputs, "iloc") and hasattr(outputs, "iloc")) or len(inputs) != len(outputs):
         return
-    first, second = inputs.index, outputs.index
+    first = inputs.index
+    second = outputs.index
     shuffled = first.isin(second).all() and second.isin(first).all()
     if not first.equals(second) and (shuffled or not (_only_counts(first) or _only_counts(second))):
         pairs = [pair for pair in zip(first, second, strict=True) if str(pair[0]) != str(pair[1])]

@@ -26,7 +26,8 @@ class Remembered:
     """A jet that computes each derivative once."""
 
     def __init__(self, jet: Jet) -> None:
-        self.jet, self.found = jet, dict[Wrt, Tensor]()
+        self.jet = jet
+        self.found = dict[Wrt, Tensor]()
 
     def __call__(self, wrt: Wrt) -> Tensor:
         if wrt not in self.found:

@@ -62,7 +62,8 @@ class Choice:
         return self.numbers(x)[self.places(x)].where(x.isfinite(), x.detach())
 
     def within(self, lower: Tensor, upper: Tensor) -> Tensor:
-        numbers, slack = self.numbers(lower), ROUND_OFF * lower.abs().maximum(upper.abs())
+        numbers = self.numbers(lower)
+        slack = ROUND_OFF * lower.abs().maximum(upper.abs())
         return numbers[(lower - slack <= numbers) & (numbers <= upper + slack)]
 
     @property

@@ -106,7 +106,8 @@ class KnownBoundaryGP(ExactModel):
         outputscale: float | None = None,
         **learnt: Any,
     ) -> None:
-        boundaries, derivatives = as_list(boundaries), as_list(derivatives)
+        boundaries = as_list(boundaries)
+        derivatives = as_list(derivatives)
         log_inputs = list(log_inputs) if isinstance(log_inputs, Iterator) else log_inputs
         options = {"bounds": bounds, "derivatives": derivatives, "kernel": kernel, "trend": trend, **learnt}
         options |= {"log_inputs": log_inputs, "log_output": log_output, "average": average, "levels": levels}
@@ -200,7 +201,8 @@ class KnownBoundaryGP(ExactModel):
     @outside_inference_mode
     def _rows(self, X: ArrayLike) -> Tensor:
         """`m x d` points, from any table."""
-        names, like = self.input_names, self.state.runs.X
+        names = self.input_names
+        like = self.state.runs.X
         unmatched = None if names or isinstance(X, Tensor) else column_names(X)
         X = self.state.spec.reachable.points(X, "X", like.shape[1], names, copy=False).to(like)
         if unmatched:
@@ -232,7 +234,8 @@ class KnownBoundaryGP(ExactModel):
             >>> model.predict_noise([[0.5]])
             tensor([0.2500], dtype=torch.float64)
         """
-        (state := self.state).trained_process()
+        state = self.state
+        state.trained_process()
         return (state.noise_at(self._rows(X)) + state.possible_noise()[..., None]).t()
 
     @outside_inference_mode
@@ -276,12 +279,15 @@ class KnownBoundaryGP(ExactModel):
             A `Prediction` of `m` detached values, or `m x k`. Use `posterior` for autograd.
         """
         state = self.state
-        require_unambiguous(wrt := as_columns(wrt, "wrt"), "wrt", state.data.names)
+        wrt = as_columns(wrt, "wrt")
+        require_unambiguous(wrt, "wrt", state.data.names)
         wrt = as_wrt(wrt, state.data.boundaries.dim, state.data.names)
         state.spec.levels.require_continuous(wrt, state.data.names)
         X = self._rows(X)
         found = self._predict(X, [wrt], full_cov)
-        variance, covariance, noise = found.variance[..., 0], found.covariance, None
+        variance = found.variance[..., 0]
+        covariance = found.covariance
+        noise = None
         if observation_noise and len(wrt) < 2:
             noise = state.row_noise([Segment(X, wrt)]) if wrt else self.predict_noise(X).t()
             variance = variance + noise.t()

@@ -56,12 +56,16 @@ class _Progress:
     """One of the problems that `minimize` solves side by side."""
 
     def __init__(self, start: Tensor) -> None:
-        self.best, self.records, self.scale, self.done = start, [np.inf], 0.0, False
+        self.best = start
+        self.records = [np.inf]
+        self.scale = 0.0
+        self.done = False
 
     def record(self, point: Tensor, value: float, gradient: np.ndarray, tolerance: float) -> tuple[float, np.ndarray]:
         if value < self.records[-1]:
             self.best = point
-        self.records.append(least := min(self.records[-1], value if value == value else np.inf))
+        least = min(self.records[-1], value if value == value else np.inf)
+        self.records.append(least)
         self.done = not np.isfinite(least) or (len(self.records) > 6 and self.records[-5] - least < tolerance)
         # Within a box, L-BFGS-B's first step is the whole gradient. This makes it one unit long.
         self.scale = self.scale or float(np.linalg.norm(gradient)) or 1.0
@@ -90,7 +94,8 @@ def minimize(
         tolerance: A problem stops once four evaluations in a row together gain less than this.
         review: After this many evaluations, a function from the best points and losses to the problems that go on.
     """
-    problems, rounds = [_Progress(start) for start in starts], itertools.count(1)
+    problems = [_Progress(start) for start in starts]
+    rounds = itertools.count(1)
 
     def results() -> tuple[Tensor, list[float]]:
         return torch.stack([problem.best for problem in problems]), [problem.records[-1] for problem in problems]
@@ -101,7 +106,8 @@ def minimize(
             raise _Converged
         with torch.enable_grad():
             points = starts.new_tensor(flat[rows]).requires_grad_()
-            found = losses(points, numbers := [batch_indices[row] for row in rows])
+            numbers = [batch_indices[row] for row in rows]
+            found = losses(points, numbers)
             slopes = torch.autograd.grad(found.sum(), points)[0] if found.requires_grad else torch.zeros_like(points)
         outcomes = zip(points.detach(), found.tolist(), slopes.nan_to_num(0.0, 0.0, 0.0).cpu().numpy(), strict=True)
         for row, number, outcome in zip(rows, numbers, outcomes, strict=True):

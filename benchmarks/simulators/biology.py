@@ -91,7 +91,8 @@ def antibody_level(X):
 
     def slope(total, tissue, target):
         level = free(total, target)
-        bound, outflow = total - level, exchange * (level - tissue)
+        bound = total - level
+        outflow = exchange * (level - tissue)
         return (
             -(clearance * level + outflow) / central - internalisation * bound,
             outflow / peripheral,
@@ -107,7 +108,8 @@ def antibody_without_target(X):
     back = exchange / peripheral
     half_sum = ((clearance + exchange) / central + back) / 2
     half_gap = np.sqrt(half_sum**2 - back * clearance / central)
-    fast, slow = half_sum + half_gap, half_sum - half_gap
+    fast = half_sum + half_gap
+    slow = half_sum - half_gap
     return (
         dose / central * ((fast - back) * np.exp(-fast * days) + (back - slow) * np.exp(-slow * days)) / (fast - slow)
     )

@@ -44,7 +44,8 @@ def acid_without_base(X):
     acid, _, pKa = X.T
     Ka = 10**-pKa
     linear = -Ka * acid - WATER_PRODUCT
-    p, q = linear - Ka**2 / 3, 2 * Ka**3 / 27 - Ka * linear / 3 - Ka * WATER_PRODUCT
+    p = linear - Ka**2 / 3
+    q = 2 * Ka**3 / 27 - Ka * linear / 3 - Ka * WATER_PRODUCT
     radius = 2 * np.sqrt(-p / 3)
     return -np.log10(radius * np.cos(np.arccos(3 * q / (p * radius)) / 3) - Ka / 3)
 
@@ -53,7 +54,8 @@ def compressibility(X):
     """Peng and Robinson's compressibility factor above the critical point, from reduced temperature and pressure."""
     temperature, pressure, acentric = X.T
     alpha = (1 + (0.37464 + 1.54226 * acentric - 0.26992 * acentric**2) * (1 - np.sqrt(temperature))) ** 2
-    A, B = 0.45724 * alpha * pressure / temperature**2, 0.0778 * pressure / temperature
+    A = 0.45724 * alpha * pressure / temperature**2
+    B = 0.0778 * pressure / temperature
     return root(lambda Z: 1 - 1 / (Z - B) + A / (Z**2 + 2 * B * Z - B**2), B, 5.0)
 
 
@@ -82,7 +84,8 @@ def consecutive_reactions(X):
     first_rate, second_rate, start_a, start_b, hours = X.T
 
     def slope(a, b, r):
-        made, lost = first_rate * a * b, second_rate * r * b
+        made = first_rate * a * b
+        lost = second_rate * r * b
         return -made, -made - lost, made - lost
 
     return state_after(hours, slope, [start_a, start_b, 0])[2]

@@ -51,7 +51,8 @@ def spring(X):
 
 def linear_spring(X):
     _, damping, stiffness, start = X.T[:, :, None]
-    rate, t = np.sqrt(stiffness - damping**2 / 4), 6 * TIMES
+    rate = np.sqrt(stiffness - damping**2 / 4)
+    t = 6 * TIMES
     return start * np.exp(-damping * t / 2) * (np.cos(rate * t) + damping / (2 * rate) * np.sin(rate * t))
 
 
@@ -97,7 +98,8 @@ def resonance(X):
 def travelling_front(X):
     """A solute along a column after one day, carried by a flow, dispersed and decaying."""
     decay, speed, dispersion, inlet = X.T[:, :, None]
-    fast, width = np.sqrt(speed**2 + 4 * decay * dispersion), np.sqrt(2 * dispersion)
+    fast = np.sqrt(speed**2 + 4 * decay * dispersion)
+    width = np.sqrt(2 * dispersion)
     logs = [(speed - own) * TIMES / width**2 + log_ndtr((own - TIMES) / width) for own in (fast, -fast)]
     return inlet * np.exp(logs).sum(0)
 
@@ -115,7 +117,8 @@ def pendulum(X):
 
 def steady_pendulum(X):
     _, length, damping, start = X.T[:, :, None]
-    rate, t = np.sqrt(9.81 / length - damping**2 / 4), 10 * TIMES
+    rate = np.sqrt(9.81 / length - damping**2 / 4)
+    t = 10 * TIMES
     return start * np.exp(-damping * t / 2) * (np.cos(rate * t) + damping / (2 * rate) * np.sin(rate * t))
 
 

@@ -9,7 +9,8 @@ from simulators.solvers import root
 
 
 def black_scholes_call(spot, variance, rate_time, dividend_time=0.0, strike=100.0):
-    asset, cash = spot * np.exp(-dividend_time), strike * np.exp(-rate_time)
+    asset = spot * np.exp(-dividend_time)
+    cash = strike * np.exp(-rate_time)
     spread = np.sqrt(np.maximum(variance, 1e-300))
     d = np.log(asset / cash) / spread + spread / 2
     return asset * ndtr(d) - cash * ndtr(d - spread)
@@ -45,7 +46,8 @@ def heston_put_without_vol_of_vol(X):
 def merton_call(X):
     """A call on an asset with lognormal jumps."""
     spot, vol, years, rate, dividend, intensity, jump_mean, jump_vol = X.T
-    jumps, log_growth = np.arange(60)[:, None], jump_mean + jump_vol**2 / 2
+    jumps = np.arange(60)[:, None]
+    log_growth = jump_mean + jump_vol**2 / 2
     shifted = spot * np.exp(jumps * log_growth - intensity * years * np.expm1(log_growth))
     prices = black_scholes_call(shifted, vol**2 * years + jumps * jump_vol**2, rate * years, dividend * years)
     return (poisson.pmf(jumps, intensity * years) * prices).sum(0)

@@ -48,7 +48,8 @@ def growth(start, rate, capacity, shape, loss):
 @columns
 def oral_dose(absorption, clearance, volume):
     """Swapping the two rates gives the same curve, so it has two modes."""
-    times, gap = np.array([0.25, 0.5, 1, 2, 3, 5, 8]), absorption - clearance + 1e-12
+    times = np.array([0.25, 0.5, 1, 2, 3, 5, 8])
+    gap = absorption - clearance + 1e-12
     return 10 * np.sqrt(absorption * clearance) / volume * np.exp(-clearance * times) * -np.expm1(-gap * times) / gap
 
 
@@ -70,7 +71,8 @@ def predation(birth, appetite, death, gain, prey, hunters):
     def rates(state):
         return np.array([birth - appetite * np.exp(state[1]), gain * np.exp(state[0]) - death])
 
-    state, seen = np.log([prey, hunters]), []
+    state = np.log([prey, hunters])
+    seen = []
     for _ in range(8):
         for _ in range(2):
             state = state + 0.2 * rates(state + 0.1 * rates(state))

@@ -26,7 +26,8 @@ class Mixed(NamedTuple):
         return {first + k: [f"level {place}" for place in range(count)] for k, count in enumerate(self.counts)}
 
     def from_unit(self, unit):
-        first, (lower, upper) = len(self.continuous), self.bounds
+        first = len(self.continuous)
+        (lower, upper) = self.bounds
         X = lower + unit * (upper - lower)
         X[:, first:] = np.floor(unit[:, first:] * self.counts)
         return X
@@ -51,7 +52,8 @@ def beam(length, height, section):
 
 
 def borehole(radius, upper_flow, upper_head, lower_flow, length, conductivity, well, aquifer):
-    well, lower_head = pick(well, 0.1, 0.05, 0.15), pick(aquifer, 740, 820, 700, 780)
+    well = pick(well, 0.1, 0.05, 0.15)
+    lower_head = pick(aquifer, 740, 820, 700, 780)
     log = np.log(radius / well)
     resistance = 1 + 2 * length * upper_flow / (log * well**2 * conductivity) + upper_flow / lower_flow
     return 2 * np.pi * upper_flow * (upper_head - lower_head) / (log * resistance)
@@ -81,14 +83,18 @@ def apart(x, y, z, kind):
 
 
 def circuit(base, divider, first, second, feedback, transistor):
-    feedback, gain = pick(feedback, 1.2, 2.9, 0.5, 2.1), pick(transistor, 150, 50, 300, 100, 250, 200)
-    voltage, load = 12 * divider / (base + divider), gain * (second + 9)
+    feedback = pick(feedback, 1.2, 2.9, 0.5, 2.1)
+    gain = pick(transistor, 150, 50, 300, 100, 250, 200)
+    voltage = 12 * divider / (base + divider)
+    load = gain * (second + 9)
     return ((voltage + 0.74) * load + 11.35 * feedback + 0.74 * feedback * load / first) / (load + feedback)
 
 
 def piston(mass, area, volume, ambient, gas, pressure, spring):
-    pressure, spring = pick(pressure, 1e5, 9e4, 1.1e5), pick(spring, 3000, 1000, 5000, 2000, 4000)
-    force, energy = pressure * area + 19.62 * mass - spring * volume / area, pressure * volume * ambient / gas
+    pressure = pick(pressure, 1e5, 9e4, 1.1e5)
+    spring = pick(spring, 3000, 1000, 5000, 2000, 4000)
+    force = pressure * area + 19.62 * mass - spring * volume / area
+    energy = pressure * volume * ambient / gas
     moved = area / (2 * spring) * (np.sqrt(force**2 + 4 * spring * energy) - force)
     return 2 * np.pi * np.sqrt(mass / (spring + area**2 * energy / moved**2))
 
@@ -109,13 +115,15 @@ def exchanger(units, ratio, inlet, arrangement):
 
 def column(length, radius, wall, material, ends):
     """The load at which a tube fails, by Rankine's formula."""
-    stiffness, strength = pick(material, 200e3, 70e3, 110e3, 45e3, 120e3), pick(material, 350, 270, 880, 160, 200)
+    stiffness = pick(material, 200e3, 70e3, 110e3, 45e3, 120e3)
+    strength = pick(material, 350, 270, 880, 160, 200)
     buckling = np.pi**3 * stiffness * radius**3 * wall / (pick(ends, 1.0, 0.5, 2.0, 0.7) * length) ** 2
     return 1 / (1 / buckling + 1 / (2 * np.pi * radius * wall * strength))
 
 
 def ringing(frequency, time, offset, damper, drive):
-    damping, phase = pick(damper, 0.3, 0.05, 0.6, 0.15), pick(drive, 0.0, 1.0, 0.4)
+    damping = pick(damper, 0.3, 0.05, 0.6, 0.15)
+    phase = pick(drive, 0.0, 1.0, 0.4)
     return offset + np.exp(-damping * frequency * time) * np.cos(frequency * time + phase)
 
 
@@ -123,7 +131,8 @@ def settling(diameter, temperature, roundness, grain, fluid):
     """The speed at which a grain sinks, by Ferguson and Church's formula."""
     density = pick(fluid, 1000, 1120, 850)
     viscosity = pick(fluid, 1.0, 4.0, 12.0) * 1e-3 * np.exp((20 - temperature) / 40) / density
-    weight, size = 9.81 * (pick(grain, 2650, 1400, 7800, 3900, 5200) / density - 1), diameter / 1000
+    weight = 9.81 * (pick(grain, 2650, 1400, 7800, 3900, 5200) / density - 1)
+    size = diameter / 1000
     return weight * size**2 / (18 * viscosity / roundness + np.sqrt(0.3 * weight * size**3) / roundness**2)
 
 

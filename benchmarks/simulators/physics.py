@@ -44,7 +44,8 @@ def coating(X):
 
 def single_film(X):
     index, thickness, _, _, _, wavelength = X.T
-    upper, lower = (1 - index) / (1 + index), (index - GLASS) / (index + GLASS)
+    upper = (1 - index) / (1 + index)
+    lower = (index - GLASS) / (index + GLASS)
     echo = lower * np.exp(-4j * np.pi * index * thickness / wavelength)
     return np.abs((upper + echo) / (1 + upper * echo)) ** 2
 
@@ -77,7 +78,9 @@ def beam_on_springs(X):
 
 def beam_column(X):
     thrust, _, place, span, rigidity = X.T
-    wave, left, right = np.sqrt(thrust / rigidity), place * span, (1 - place) * span
+    wave = np.sqrt(thrust / rigidity)
+    left = place * span
+    right = (1 - place) * span
     return (np.sin(wave * left) * np.sin(wave * right) / (wave * np.sin(wave * span)) - left * right / span) / thrust
 
 

@@ -18,14 +18,16 @@ def capital(X):
 
 def solow_capital(X):
     saving, share, depreciation, _, start, years = X.T
-    steady, left = saving / depreciation, np.exp(-(1 - share) * depreciation * years)
+    steady = saving / depreciation
+    left = np.exp(-(1 - share) * depreciation * years)
     return (steady + (start ** (1 - share) - steady) * left) ** (1 / (1 - share))
 
 
 def mean_wait(X):
     """In a call centre whose callers hang up at some rate."""
     load, service, impatience = X.T[:, :, None]
-    calls, arrivals = np.arange(1, 601), load * AGENTS / service
+    calls = np.arange(1, 601)
+    arrivals = load * AGENTS / service
     queue = (calls - AGENTS).clip(0)
     chances = np.cumprod(arrivals / (calls.clip(max=AGENTS) / service + queue * impatience), 1)
     return (chances * queue).sum(1) / (1 + chances.sum(1)) / arrivals[:, 0]
@@ -91,7 +93,8 @@ def tumour(X):
     growth, capacity, start, dose, clearance, potency, mutation, resistant_share, days = X.T
 
     def slope(sensitive, resistant, drug):
-        rate, kill = growth * np.log(capacity / (sensitive + resistant)), potency * drug / (1 + drug)
+        rate = growth * np.log(capacity / (sensitive + resistant))
+        kill = potency * drug / (1 + drug)
         turning = mutation * drug * sensitive
         return (rate - kill) * sensitive - turning, rate * resistant + turning, dose - clearance * drug
 

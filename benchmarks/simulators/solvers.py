@@ -25,5 +25,6 @@ def root(rising, low, high):
     for _ in range(64):
         middle = (low + high) / 2
         above = rising(middle) > 0
-        low, high = np.where(above, low, middle), np.where(above, middle, high)
+        low = np.where(above, low, middle)
+        high = np.where(above, middle, high)
     return (low + high) / 2

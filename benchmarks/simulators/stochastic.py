@@ -23,13 +23,16 @@ def _integrated(rates, state, time):
 
 def _gillespie(counts, changes, rates, end, random):
     """The `species x m` counts at the `m` end times. `rates` takes some of the counts, and their places."""
-    time, live, changes = np.zeros(len(end)), np.arange(len(end)), np.array(changes)
+    time = np.zeros(len(end))
+    live = np.arange(len(end))
+    changes = np.array(changes)
     while len(live):
         totals = np.cumsum(rates(counts[:, live], live), 0)
         with np.errstate(divide="ignore"):
             time[live] += random.exponential(size=len(live)) / totals[-1]
         goes_on = time[live] < end[live]
-        live, totals = live[goes_on], totals[:, goes_on]
+        live = live[goes_on]
+        totals = totals[:, goes_on]
         counts[:, live] += changes[(totals < random.random(len(live)) * totals[-1]).sum(0)].T
     return counts
 
@@ -64,11 +67,13 @@ def epidemic_ode(X):
 def final_size(X, random):
     """Of an epidemic among the partly immune, one generation at a time."""
     spread, immune, seeded, size = X.T
-    sick, healthy = _rounded(seeded * size, random), _rounded((1 - immune - seeded) * size, random).astype(int)
+    sick = _rounded(seeded * size, random)
+    healthy = _rounded((1 - immune - seeded) * size, random).astype(int)
     total = sick.copy()
     while sick.any():
         sick = random.binomial(healthy, -np.expm1(-spread * random.gamma(sick) / size))
-        healthy, total = healthy - sick, total + sick
+        healthy = healthy - sick
+        total = total + sick
     return total / size
 
 
@@ -80,7 +85,8 @@ def final_size_limit(X):
 def gene_bursts(X, random):
     """A protein's count, when it is made in geometric bursts and each molecule decays."""
     rate, burst, decay, end = X.T
-    bursts, count = random.poisson(rate * end), np.zeros(len(X))
+    bursts = random.poisson(rate * end)
+    count = np.zeros(len(X))
     for number in range(bursts.max()):
         made = (random.geometric(1 / (1 + burst)) - 1) * (number < bursts)
         count += random.binomial(made, np.exp(-decay * end * random.random(len(X))))
@@ -90,7 +96,8 @@ def gene_bursts(X, random):
 def queue(X, random):
     """The mean wait of the first 200 customers, by Lindley's recursion."""
     load, service_scatter, arrival_scatter = X.T
-    wait, total = np.zeros(len(X)), np.zeros(len(X))
+    wait = np.zeros(len(X))
+    total = np.zeros(len(X))
     for _ in range(200):
         service, gap = (random.gamma(scatter**-2, scatter**2) for scatter in (service_scatter, arrival_scatter))
         wait = np.maximum(wait + load * service - gap, 0)
@@ -124,12 +131,15 @@ def particles(X, random):
     """How many of 100 particles pass through a rod that scatters and absorbs them."""
     thickness, albedo, forward = X.T
     owner = np.repeat(np.arange(len(X)), 100)
-    depth, heading, passed = np.zeros(len(owner)), np.ones(len(owner)), np.zeros(len(X))
+    depth = np.zeros(len(owner))
+    heading = np.ones(len(owner))
+    passed = np.zeros(len(X))
     while len(owner):
         depth = depth + heading * random.exponential(size=len(owner))
         passed += np.bincount(owner[depth > thickness[owner]], minlength=len(X))
         live = (depth > 0) & (depth < thickness[owner]) & (random.random(len(owner)) < albedo[owner])
-        owner, depth = owner[live], depth[live]
+        owner = owner[live]
+        depth = depth[live]
         heading = heading[live] * np.where(random.random(len(owner)) < forward[owner], 1, -1)
     return passed
 
@@ -141,7 +151,8 @@ def harvest(X, random=None):
     for _ in range(20):
         luck = weather * random.normal(size=len(X)) - weather**2 / 2 if random else 0
         stock = stock * np.exp(growth * (1 - stock) + luck)
-        catch, stock = catch + effort * stock, (1 - effort) * stock
+        catch = catch + effort * stock
+        stock = (1 - effort) * stock
     return catch
 
 
@@ -166,18 +177,22 @@ def enzyme_ode(X):
 def neuron(X, random=None):
     """The mean output of a noisy, leaky unit that excites itself."""
     drive, feedback, leak, shaking = X.T
-    level, total = np.zeros(len(X)), np.zeros(len(X))
+    level = np.zeros(len(X))
+    total = np.zeros(len(X))
     for _ in range(100):
         output = 1 / (1 + np.exp(4 - 4 * level))
         kick = shaking * random.normal(size=len(X)) if random else 0
-        level, total = level + 0.05 * (drive + feedback * output - leak * level) + 0.05**0.5 * kick, total + output
+        level = level + 0.05 * (drive + feedback * output - leak * level) + 0.05**0.5 * kick
+        total = total + output
     return total / 100
 
 
 def warehouse(X, random):
     """The daily cost of an (s, S) policy over 60 days."""
     reorder, batch, demand, shortage = X.T
-    stock, ordered, cost = reorder + batch, np.zeros(len(X)), np.zeros(len(X))
+    stock = reorder + batch
+    ordered = np.zeros(len(X))
+    cost = np.zeros(len(X))
     for _ in range(60):
         stock = stock + ordered - random.exponential(demand)
         ordered = np.where(stock < reorder, reorder + batch - stock, 0)
@@ -188,7 +203,8 @@ def warehouse(X, random):
 def asian_option(X, random=None):
     """A Monte Carlo price from 20 paths, with a smoothed payoff."""
     strike, rate, end, volatility = (column[:, None] for column in X.T)
-    price, average = np.ones((len(X), 20)), 0
+    price = np.ones((len(X), 20))
+    average = 0
     for _ in range(12):
         shock = volatility * np.sqrt(end / 12) * random.normal(size=price.shape) if random else 0
         price = price * np.exp((rate - volatility**2 / 2) * end / 12 + shock)

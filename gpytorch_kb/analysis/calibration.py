@@ -46,7 +46,8 @@ class Calibration(Goal):
     def __init__(
         self, observed: ArrayLike, variance: ArrayLike, prior: Any = None, at: Any = None, discrepancy: bool = False
     ) -> None:
-        self.measurements, self.prior = Measurements(observed, variance, at), prior
+        self.measurements = Measurements(observed, variance, at)
+        self.prior = prior
         self.discrepancy = as_flag(discrepancy, "discrepancy")
 
     def __repr__(self) -> str:
@@ -65,7 +66,8 @@ class Calibration(Goal):
     @torch.no_grad()
     def posterior(self, model: Any, seed: int = 0) -> Posterior:
         """Sample the parameters, allowing for a fitted emulator's errors. A warning says if that cannot be trusted."""
-        model, seed = snapshot(model), as_count(seed, "seed", least=0)
+        model = snapshot(model)
+        seed = as_count(seed, "seed", least=0)
         likelihood, sampler, population = self._sampled(model, POPULATION, 1.0, seed)
         posterior = Posterior(model, likelihood, sampler.refilled(population, SAMPLES, LAST_MEMORY, LAST_MOVES))
         report(posterior.findings)

@@ -30,13 +30,19 @@ def _doubtful(scores: Tensor, weights: Tensor, count: int, seed: int) -> tuple[T
 def most_settling(request: Request, state: State, X: Tensor, margin: Tensor, stddev: Tensor, weights: Tensor) -> Tensor:
     """Up to `request.n` runs, for a state of one output and its margins at `N x d` weighted points."""
     kept, shares = _doubtful(margin / stddev, weights, max(POINTS, 4 * request.n), request.seed)
-    space, count, X, scores = request.space, len(kept), X[kept], (margin / stddev)[kept, None]
+    space = request.space
+    count = len(kept)
+    X = X[kept]
+    scores = (margin / stddev)[kept, None]
     candidates = space.nearest(X[: max(CANDIDATES, 2 * request.n)]).unique(dim=0)
     candidates = candidates[space.allows(candidates) & ~space.are_near(candidates, request.taken)]
-    rows = [Segment(points := torch.cat([X, request.pending, candidates]))]
+    points = torch.cat([X, request.pending, candidates])
+    rows = [Segment(points)]
     covariance = state.process().at(rows).joint_covariance().view(len(points), -1).clone()
-    noise, first = state.row_noise(rows).view(-1) + 1e-8 * covariance.diagonal(), covariance.diagonal()[:count].clone()
-    pending, chosen = range(count, count + len(request.pending)), list[int]()
+    noise = state.row_noise(rows).view(-1) + 1e-8 * covariance.diagonal()
+    first = covariance.diagonal()[:count].clone()
+    pending = range(count, count + len(request.pending))
+    chosen = list[int]()
     left = list(range(pending.stop, len(points)))
 
     def take(place: int) -> None:

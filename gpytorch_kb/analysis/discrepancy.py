@@ -22,7 +22,8 @@ class Discrepancy:
     dim = 2
 
     def __init__(self, comparison: Comparison) -> None:
-        self.comparison, seen = comparison, comparison.observed.new_tensor(comparison.seen)
+        self.comparison = comparison
+        seen = comparison.observed.new_tensor(comparison.seen)
         self.is_over_outputs = len(comparison.controls) == 1
         self.own = comparison.controls[comparison.row], seen[comparison.place]
         self._ranges = self._coordinates(*self.own).aminmax(dim=0)

@@ -34,8 +34,10 @@ def _is_distribution(given: Any) -> bool:
 
 def _through(below: Marginal, above: Marginal, normal: np.ndarray) -> np.ndarray:
     """Each tail has its own quantile function, which keeps its digits."""
-    found, is_low = np.empty_like(normal), normal < 0
-    found[is_low], found[~is_low] = below(ndtr(normal[is_low])), above(ndtr(-normal[~is_low]))
+    found = np.empty_like(normal)
+    is_low = normal < 0
+    found[is_low] = below(ndtr(normal[is_low]))
+    found[~is_low] = above(ndtr(-normal[~is_low]))
     return found
 
 
@@ -73,7 +75,8 @@ def _by_column(given: Any, columns: Sequence[int], found: Description, name: str
     if given is None:
         return {}
     if isinstance(given, Mapping):
-        require_unambiguous(keys := as_columns(given, name), name, found.names)
+        keys = as_columns(given, name)
+        require_unambiguous(keys, name, found.names)
         by_column = {column_index(key, name, found.X.shape[1], found.names): given[key] for key in keys}
         for column in by_column.keys() - set(columns):
             raise ValueError(f"{name} and at both give {column_label(column, found.names)}. Leave it out of one.")
@@ -116,7 +119,8 @@ class Inputs:
 
     def at(self, normal: np.ndarray) -> Tensor:
         """`N x d` points, from `N x dim` standard normal numbers."""
-        bounds, normal = self.found.bounds, normal[:, : self.dim].clip(-FURTHEST, FURTHEST)
+        bounds = self.found.bounds
+        normal = normal[:, : self.dim].clip(-FURTHEST, FURTHEST)
         unit = np.full((len(normal), bounds.shape[1]), 0.5)
         unit[:, self.varied] = ndtr(normal)
         X = Space.of(self.found).from_unit(torch.from_numpy(unit))
@@ -150,12 +154,14 @@ def within_reach(X: Tensor, found: Description) -> Tensor:
 
 def beyond_bounds(X: Tensor, found: Description, subject: str, weights: Tensor | None = None) -> list[str]:
     """A sentence, if many of these points lie well outside the model's bounds."""
-    margin, weights = WELL_BEYOND * found.bounds.diff(dim=0), X.new_ones(len(X)) if weights is None else weights
+    margin = WELL_BEYOND * found.bounds.diff(dim=0)
+    weights = X.new_ones(len(X)) if weights is None else weights
     is_outside = (found.bounds[0] - margin > X) | (found.bounds[1] + margin < X)
     if not (share := (weights @ is_outside.any(1).to(X) / weights.sum()).item()) > REPORTED_SHARE:
         return []
     column = int((weights @ is_outside.to(X)).argmax())
-    label, ends = column_label(column, found.names), found.bounds[:, column].tolist()
+    label = column_label(column, found.names)
+    ends = found.bounds[:, column].tolist()
     return [
         f"{share:.0%} of {subject} lies well beyond the model's bounds, most of all in {label}, whose bounds are "
         f"{ends}. The emulator is a guess there. Widen the bounds, and make runs there."

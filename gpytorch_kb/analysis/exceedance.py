@@ -45,8 +45,11 @@ class _Event:
 
     def __init__(self, question: "Exceedance", model: Any) -> None:
         self.model = model.at_places([output_index(model, question.output)]) if hasattr(model, "at_places") else model
-        self.found, self.outputs, self.question = describe(self.model), Outputs(self.model), question
-        self.is_opposite, self.table = False, None
+        self.found = describe(self.model)
+        self.outputs = Outputs(self.model)
+        self.question = question
+        self.is_opposite = False
+        self.table = None
         if is_table(question.inputs):
             self.table = self.found.points(question.inputs, "inputs")
         self.inputs = Inputs.of(question.inputs if self.table is None else None, self.found, "inputs")
@@ -64,7 +67,8 @@ class _Event:
         return torch.finfo(margins.dtype).tiny - margins if self.is_opposite else margins
 
     def moments(self, X: Tensor, luck: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = self.outputs.predict(X := within_reach(X, self.found))
+        X = within_reach(X, self.found)
+        mean, variance = self.outputs.predict(X)
         return self.margins(X, mean[None], luck)[0], variance[:, 0].sqrt()
 
     def _region(self, dim: int, caution: float, random: np.random.Generator) -> Mixture | None:
@@ -75,7 +79,8 @@ class _Event:
             margin, stddev = self.moments(X, X.new_tensor(normal[:, -1]))
             return -(margin + caution * stddev).cpu().numpy()
 
-        sampler, spread = Sampler(cost, dim, POPULATION, random), WIDE ** min(1, (FEW_INPUTS / dim) ** 0.5)
+        sampler = Sampler(cost, dim, POPULATION, random)
+        spread = WIDE ** min(1, (FEW_INPUTS / dim) ** 0.5)
         if (passing := sampler.below(sampler.start(FIRST, spread), 0.0)).log_mass == -math.inf:
             return None
         return fitted_mixture(sampler.tempered(passing).points, random)
@@ -125,8 +130,11 @@ class Exceedance(Goal):
     ) -> None:
         if (number := as_tensor(threshold, "threshold")).numel() != 1:
             raise ValueError(f"threshold is {threshold!r}. Give one number, and choose its output with output=.")
-        self.threshold, self.inputs, self.output = number.item(), inputs, output
-        self.below, self.simulator_noise = as_flag(below, "below"), as_flag(simulator_noise, "simulator_noise")
+        self.threshold = number.item()
+        self.inputs = inputs
+        self.output = output
+        self.below = as_flag(below, "below")
+        self.simulator_noise = as_flag(simulator_noise, "simulator_noise")
 
     def __repr__(self) -> str:
         return f"Exceedance: the output {self.output!r} {'below' if self.below else 'above'} {self.threshold:g}"
@@ -135,23 +143,30 @@ class Exceedance(Goal):
     @torch.no_grad()
     def probability(self, model: Any, seed: int = 0) -> Estimate:
         """Its `mean` is the median over sample paths. Its `interval` has the emulator's and the sampling error."""
-        event, random = _Event(self, model), np.random.default_rng(seed := as_count(seed, "seed", least=0))
+        event = _Event(self, model)
+        seed = as_count(seed, "seed", least=0)
+        random = np.random.default_rng(seed)
         event.turn_to_rarer_side(random)
         X, luck, weights = event.sample(POINTS, random)
-        paths, chances, squares = paths_of(event.model, seed, PATHS), X.new_zeros(PATHS), X.new_zeros(PATHS)
+        paths = paths_of(event.model, seed, PATHS)
+        chances = X.new_zeros(PATHS)
+        squares = X.new_zeros(PATHS)
         blame = torch.zeros_like(weights)
         for rows in torch.arange(len(X)).split(POINTS):
             points = within_reach(X[rows], event.found)
             passes = (event.margins(points, paths(points), luck[rows]) > 0).to(X)
-            chances, squares = chances + passes @ weights[rows], squares + passes @ weights[rows].square()
+            chances = chances + passes @ weights[rows]
+            squares = squares + passes @ weights[rows].square()
             blame[rows] = passes.mean(0) * weights[rows]
         findings = beyond_bounds(event.typical(1.0, random), event.found, "the inputs' distribution")
         report(findings or beyond_bounds(X, event.found, "this probability", blame))
-        median, draws = chances.quantile(0.5).clamp_max(1), _with_sampling_error(chances, squares, weights, random)
+        median = chances.quantile(0.5).clamp_max(1)
+        draws = _with_sampling_error(chances, squares, weights, random)
         return Estimate(1 - median, 1 - draws) if event.is_opposite else Estimate(median, draws)
 
     def choose(self, request: Request) -> Tensor:
-        random, dim = np.random.default_rng(request.seed), request.pending.shape[1]
+        random = np.random.default_rng(request.seed)
+        dim = request.pending.shape[1]
         request = request.needing([output_index(request.start, self.output)])
         if len(request.runs.points) >= dim + 2:
             event = _Event(self, request.model)
@@ -166,7 +181,9 @@ class Exceedance(Goal):
 def _with_sampling_error(chances: Tensor, squares: Tensor, weights: Tensor, random: np.random.Generator) -> Tensor:
     """Each from the mid-P distribution of a count, with the effective number of points that passed."""
     unit = (squares / chances).nan_to_num(weights.min().item()).cpu().numpy()
-    passed, others = chances.cpu().numpy() / unit, (1 - chances).clamp_min(0).cpu().numpy() / unit
+    passed = chances.cpu().numpy() / unit
+    others = (1 - chances).clamp_min(0).cpu().numpy() / unit
     extra = random.integers(2, size=len(unit))
-    passed, others = random.gamma(passed + extra), random.gamma(others + 1 - extra)
+    passed = random.gamma(passed + extra)
+    others = random.gamma(others + 1 - extra)
     return chances.new_tensor(passed / (passed + others))

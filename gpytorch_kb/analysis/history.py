@@ -71,8 +71,11 @@ class HistoryMatch(Goal):
     ) -> None:
         if np.ndim(cutoff) or hasattr(cutoff, "keys") or not cutoff > 0:
             raise ValueError(f"cutoff is {cutoff!r}, but must be a positive number. Give control inputs as at=.")
-        self.measurements, self.simulator_noise = Measurements(observed, variance, at), simulator_noise
-        self.cutoff, self.nth, self._waves = float(cutoff), as_count(nth, "nth"), list[Wave]()
+        self.measurements = Measurements(observed, variance, at)
+        self.simulator_noise = simulator_noise
+        self.cutoff = float(cutoff)
+        self.nth = as_count(nth, "nth")
+        self._waves = list[Wave]()
         if nth > (count := self.measurements.observed.numel()):
             raise ValueError(f"nth is {nth}, but only {count} outputs were observed. Lower it.")
 
@@ -144,7 +147,8 @@ class HistoryMatch(Goal):
 
     def sample(self, n: int, seed: int = 0) -> Tensor:
         """`n x p` parameters that are uniform on what is left, or `0 x p` if nothing is."""
-        n, sampler = as_count(n, "n", least=0), self._sampler(as_count(seed, "seed", least=0))
+        n = as_count(n, "n", least=0)
+        sampler = self._sampler(as_count(seed, "seed", least=0))
         if not (self.volume() and n):
             return self.bounds[:0]
         region = self._region
@@ -158,7 +162,8 @@ class HistoryMatch(Goal):
         return self.space.levels.to_frame(X, self.input_names)
 
     def choose(self, request: Request) -> Tensor:
-        match, comparison = copy.copy(self), Comparison(self.measurements, request.start)
+        match = copy.copy(self)
+        comparison = Comparison(self.measurements, request.start)
         if len(request.runs.points) >= first_runs(request):
             match.add_wave(request.model)
         if not match._waves:
@@ -190,7 +195,8 @@ class HistoryMatch(Goal):
         kernel: Any = None,
     ) -> HistoryMatch:
         """Read a saved match. As for a model, pass the boundaries that have functions: those of all the waves."""
-        content, boundaries = storage.read(path, KIND, VERSION), as_list(boundaries)
+        content = storage.read(path, KIND, VERSION)
+        boundaries = as_list(boundaries)
         match = cls(**content["arguments"])
         for records in content["waves"]:
             models = [

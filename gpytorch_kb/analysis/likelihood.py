@@ -33,7 +33,8 @@ class Likelihood:
     """The gaps are normal. Their covariance is that of the observations, the runs, the emulator and any discrepancy."""
 
     def __init__(self, comparison: Comparison, prior: Inputs, has_discrepancy: bool) -> None:
-        self.comparison, self.prior = comparison, prior
+        self.comparison = comparison
+        self.prior = prior
         self.discrepancy = Discrepancy(comparison) if has_discrepancy else None
         self.dim = prior.dim + Discrepancy.dim * has_discrepancy
         self.variances, self.root = _split(comparison)

@@ -57,7 +57,8 @@ class Controls:
 
     def rows(self, found: Description) -> tuple[Tensor, list[int]]:
         """`m x d` points, of which only the columns that are given mean anything, and those columns."""
-        require_unambiguous(keys := as_columns(self.columns, "at"), "at", found.names)
+        keys = as_columns(self.columns, "at")
+        require_unambiguous(keys, "at", found.names)
         columns = [column_index(key, "at", found.X.shape[1], found.names) for key in keys]
         table = np.stack(found.levels.decoded(found.levels.nearest(found.bounds[[0] * self.count])), 1, dtype=object)
         for column, entries in zip(columns, self.columns.values(), strict=True):
@@ -83,7 +84,8 @@ def _observed(observed: ArrayLike, rows: int) -> tuple[Tensor, Names]:
 
 def _variance(data: ArrayLike, shape: torch.Size, names: Names) -> Tensor:
     """`m k` variances, or their covariance if it is not diagonal."""
-    (rows, outputs), count = shape, shape.numel()
+    (rows, outputs) = shape
+    count = shape.numel()
     if names and hasattr(data, "keys") and (rows == 1 or outputs > 1 or not hasattr(data, "iloc")):
         if missing := [name for name in names if name not in data.keys()]:  # noqa: SIM118
             raise ValueError(f"variance lacks the outputs {missing}.")
@@ -147,7 +149,8 @@ class Gaps(NamedTuple):
 
 def _places(measurements: Measurements, outputs: Outputs) -> list[int]:
     """For each of the model's outputs, its column among the observations, or -1."""
-    names, observed = outputs.names, measurements.observed.shape[1]
+    names = outputs.names
+    observed = measurements.observed.shape[1]
     if names and measurements.names:
         places = [measurements.names.index(name) if name in measurements.names else -1 for name in names]
         if -1 in places and max(places) >= 0 and (unknown := sorted({*measurements.names} - {*names})):
@@ -181,16 +184,20 @@ class Comparison:
         is_seen = ~measurements.observed[:, places].isnan() & (places >= 0)
         if not len(seen := is_seen.any(0).nonzero()[:, 0]):
             raise ValueError(f"None of the model's outputs was observed. They are {whole.names or whole.count}.")
-        self.found, self.names, self.seen = whole.parts[0], whole.names, seen.tolist()
+        self.found = whole.parts[0]
+        self.names = whole.names
+        self.seen = seen.tolist()
         if hasattr(model, "at_places") and len(seen) < whole.count and not model.state.components:
-            self.outputs, seen = Outputs(model.at_places(self.seen)), torch.arange(len(seen))
+            self.outputs = Outputs(model.at_places(self.seen))
+            seen = torch.arange(len(seen))
         else:
             self.outputs = whole
         self.row, self.place = is_seen[:, self.seen].nonzero().T.to(self.found.X.device)
         """The `place` is that of its output among those that are `seen`."""
         self.output = seen.to(self.row)[self.place]
         flat = self.row.cpu() * measurements.observed.shape[1] + places[self.seen][self.place.cpu()]
-        self.observed, variance = measurements.observed.flatten()[flat].to(self.found.X), measurements.variance
+        self.observed = measurements.observed.flatten()[flat].to(self.found.X)
+        variance = measurements.variance
         self.variance = (variance.diagonal() if variance.ndim == 2 else variance)[flat].to(self.observed)
         self.covariance = variance[flat][:, flat].to(self.observed) if variance.ndim == 2 else None
         self.controls, self.controlled = measurements.controls.rows(self.found)
@@ -238,7 +245,8 @@ class Comparison:
         """
         if (of_outputs := self.outputs.correlation_root()) is None:
             return None
-        of_outputs, of_rows = _main_directions(of_outputs), self._over_controls(X)
+        of_outputs = _main_directions(of_outputs)
+        of_rows = self._over_controls(X)
         sizes = torch.outer(of_rows.square().sum(0), of_outputs.square().sum(0))
         first, second = torch.unravel_index(sizes.flatten().argsort(descending=True)[:most], sizes.shape)
         return of_rows[self.row][:, first] * of_outputs[self.output][:, second]

@@ -35,10 +35,14 @@ class Posterior:
     """
 
     def __init__(self, model: Any, likelihood: Likelihood, population: Population) -> None:
-        self._model, self._likelihood, comparison = model, likelihood, likelihood.comparison
+        self._model = model
+        self._likelihood = likelihood
+        comparison = likelihood.comparison
         self._normal = np.random.default_rng(0).permutation(population.points)
-        self._points, found = likelihood.prior.at(self._normal), comparison.found
-        self.samples, self.levels = self._points[:, comparison.parameters], found.levels.on(comparison.parameters)
+        self._points = likelihood.prior.at(self._normal)
+        found = comparison.found
+        self.samples = self._points[:, comparison.parameters]
+        self.levels = found.levels.on(comparison.parameters)
         self.names = tuple(column_label(column, found.names) for column in comparison.parameters)
         reached = comparison.at_controls(self._points[:CHECKED]).flatten(0, 1)
         self.findings = [
@@ -56,7 +60,9 @@ class Posterior:
         return [sentence] * (population.memory > MOST_MEMORY or population.target.heat < 1)
 
     def _of_fit(self) -> list[str]:
-        likelihood, comparison, found = self._likelihood, self._likelihood.comparison, []
+        likelihood = self._likelihood
+        comparison = self._likelihood.comparison
+        found = []
         normal = likelihood.blocks(self._normal[:CHECKED])[0]
         gaps = likelihood.gaps(normal)
         errors, exact = (likelihood.errors(normal, own) for own in (gaps, gaps._replace(stddev=1e-6 * gaps.stddev)))
@@ -90,15 +96,19 @@ class Posterior:
 
     def _draws(self, controls: Tensor) -> Tensor:
         """`S x m x k`: one value of reality at each row of controls, for each of some samples."""
-        comparison, outputs, found = self._likelihood.comparison, Outputs(self._model), []
-        generator, size = torch.Generator().manual_seed(0), comparison.block(len(controls) * outputs.count)
+        comparison = self._likelihood.comparison
+        outputs = Outputs(self._model)
+        found = []
+        generator = torch.Generator().manual_seed(0)
+        size = comparison.block(len(controls) * outputs.count)
         for first in range(0, PREDICTED, size):
             some = slice(first, min(first + size, PREDICTED))
             points = comparison.at_controls(within_reach(self._points[some], comparison.found), controls)
             mean, variance = (own.reshape(len(points), -1) for own in outputs.predict(points.flatten(0, 1)))
             if self._likelihood.discrepancy is not None:
                 shift, doubt = self._discrepancy(self._normal[some], controls, outputs.count)
-                mean, variance = mean + shift, variance + doubt
+                mean = mean + shift
+                variance = variance + doubt
             found.append(mean + variance.sqrt() * torch.randn(mean.shape, generator=generator).to(mean))
         return outputs.held(torch.cat(found).view(PREDICTED, len(controls), -1))
 
@@ -141,7 +151,8 @@ class Posterior:
         return f"{values.mean():<12.4g}{values.std():<12.2g}{lower:.4g} to {upper:.4g}"
 
     def __repr__(self) -> str:
-        width, count = max(map(len, self.names)) + 2, len(self._likelihood.comparison.observed)
+        width = max(map(len, self.names)) + 2
+        count = len(self._likelihood.comparison.observed)
         lines = [f"Posterior from {count:,} observations", f"{'':<{width}}{'mean':<12}{'deviation':<12}95% interval"]
         lines += [f"{name:<{width}}{self._line(place)}" for place, name in enumerate(self.names)]
         if discrepancy := self._likelihood.discrepancy:

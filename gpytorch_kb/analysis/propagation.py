@@ -50,7 +50,10 @@ class Spread:
     """
 
     def __init__(self, model: Any, rounds: list[_Round], has_noise: bool, seed: int) -> None:
-        self._model, self._rounds, self._has_noise, self._seed = model, rounds, has_noise, seed
+        self._model = model
+        self._rounds = rounds
+        self._has_noise = has_noise
+        self._seed = seed
         draws = self._statistic(lambda values: torch.stack([values.mean(1), values.std(1)], 1))
         self.mean, self.stddev = (Estimate(own.mean(0), own) for own in draws.unbind(1))
 
@@ -58,7 +61,8 @@ class Spread:
         """A function of each round's `paths x N x k` values. They are not kept, since a field's would be too many."""
         found = []
         for part in in_parts(self._model):
-            outputs, each = Outputs(part), []
+            outputs = Outputs(part)
+            each = []
             for number, (X, normal, rows) in enumerate(self._rounds):
                 values = paths_of(part, self._seed * ROUNDS + number)(X)
                 values = outputs.runs(X, values, normal) if self._has_noise else values
@@ -84,10 +88,8 @@ class Spread:
         return Estimate(draws.mean(0), draws)
 
     def __repr__(self) -> str:
-        names, pairs = (
-            getattr(self._model, "output_names", None),
-            list(zip(self.mean.texts(), self.stddev.texts(), strict=True)),
-        )
+        names = getattr(self._model, "output_names", None)
+        pairs = list(zip(self.mean.texts(), self.stddev.texts(), strict=True))
         lines = [
             f"{column_label(k, names, 'y')}: mean {own[0]}, deviation {own[1]}" for k, own in enumerate(pairs[:12])
         ]
@@ -113,7 +115,8 @@ def propagate(model: Any, inputs: Any = None, seed: int = 0, simulator_noise: bo
         >>> propagate(KnownBoundaryGP(X, 1 + 2 * X, kernel="rbf").fit(), [stats.norm()]).stddev.mean.round(decimals=2)
         tensor(2., dtype=torch.float64)
     """
-    found, seed = describe(model), as_count(seed, "seed", least=0)
+    found = describe(model)
+    seed = as_count(seed, "seed", least=0)
     rounds = list(_rounds(inputs, found, np.random.default_rng(seed)))
     report(beyond_bounds(rounds[0].X, found, "the inputs' distribution"))
     return Spread(

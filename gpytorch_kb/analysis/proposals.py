@@ -49,7 +49,8 @@ class Mixture(NamedTuple):
         It is a preconditioned Crank-Nicolson step (Cotter and others, 2013) within a component that suits the point.
         """
         components = (self.log_terms(points) + random.gumbel(size=(len(self.means), len(points)))).argmax(0)
-        centres, reach = self.means[components], reach[:, None]
+        centres = self.means[components]
+        reach = reach[:, None]
         near = centres + np.sqrt(1 - reach**2) * (points - centres) + reach * self._deviations(components, random)
         return np.where(reach < 1, near, self.draw(len(points), random))
 
@@ -61,7 +62,8 @@ class Mixture(NamedTuple):
 
 def _from_shares(points: np.ndarray, shares: np.ndarray, pooled: np.ndarray) -> Mixture:
     """From the `K x N` shares of each point in each component."""
-    dim, shares = points.shape[1], shares[shares.sum(1) > 1]
+    dim = points.shape[1]
+    shares = shares[shares.sum(1) > 1]
     counts = shares.sum(1)[:, None, None]
     means = shares @ points / counts[:, 0]
     offsets = points - means[:, None]
@@ -73,7 +75,8 @@ def _from_shares(points: np.ndarray, shares: np.ndarray, pooled: np.ndarray) -> 
 
 def fitted_mixture(points: np.ndarray, random: np.random.Generator) -> Mixture:
     """By expectation-maximisation from k-means, for `N x p` points."""
-    distinct, dim = len(np.unique(points, axis=0)), points.shape[1]
+    distinct = len(np.unique(points, axis=0))
+    dim = points.shape[1]
     pooled = np.atleast_2d(np.cov(points.T, bias=True)) + np.diag(1e-10 * points.var(0) + 1e-24)
     count = int(np.clip(distinct / (POINTS_PER_NUMBER * (dim + 1) * (dim + 2) / 2 + 10), 1, MOST_COMPONENTS))
     labels = np.zeros(len(points), int)

@@ -65,8 +65,10 @@ class Population(NamedTuple):
 
 def _memory(before: Population, points: np.ndarray, costs: np.ndarray) -> float:
     """The largest correlation in any column or in the costs' ranks, less what chance would give. It is above 0."""
-    start, end = np.column_stack([before.points, rankdata(before.costs)]), np.column_stack([points, rankdata(costs)])
-    start, end = start - start.mean(0), end - end.mean(0)
+    start = np.column_stack([before.points, rankdata(before.costs)])
+    end = np.column_stack([points, rankdata(costs)])
+    start = start - start.mean(0)
+    end = end - end.mean(0)
     correlations = (start * end).mean(0) / (start.std(0) * end.std(0) + 1e-300)
     return max(correlations.max() - math.sqrt(2 * math.log(start.shape[1]) / len(start)), 1e-9)
 
@@ -95,8 +97,11 @@ class Sampler:
 
     def moved(self, population: Population, memory: float = MEMORY, most_moves: int = MOST_MOVES) -> Population:
         """By Metropolis and Hastings' rule. Each half is moved by a mixture that was fitted to the other."""
-        points, costs, target = population.points.copy(), population.costs.copy(), population.target
-        halves, fresh_share = (slice(len(points) // 2), slice(len(points) // 2, None)), 0.5
+        points = population.points.copy()
+        costs = population.costs.copy()
+        target = population.target
+        halves = (slice(len(points) // 2), slice(len(points) // 2, None))
+        fresh_share = 0.5
         with one_blas_thread():
             mixtures = list(
                 zip(halves, (fitted_mixture(points[half], self.random) for half in halves[::-1]), strict=True)
@@ -106,7 +111,8 @@ class Sampler:
             proposed = np.concatenate([mixture.log_density(points[half]) for half, mixture in mixtures])
             return target.log_density(points, costs) - proposed
 
-        present, left = log_ratios(points, costs), 1.0
+        present = log_ratios(points, costs)
+        left = 1.0
         for _ in range(most_moves):
             is_fresh = self.random.random(len(points)) < fresh_share
             reach = np.where(is_fresh, 1.0, np.minimum(self._reach * self.random.lognormal(0, 0.5, len(points)), 0.99))
@@ -114,11 +120,9 @@ class Sampler:
             trial_costs = self.cost(trial, target.level)
             found = log_ratios(trial, trial_costs)
             is_taken = found - present > np.log(self.random.random(len(points)))
-            points[is_taken], costs[is_taken], present[is_taken] = (
-                trial[is_taken],
-                trial_costs[is_taken],
-                found[is_taken],
-            )
+            points[is_taken] = trial[is_taken]
+            costs[is_taken] = trial_costs[is_taken]
+            present[is_taken] = found[is_taken]
             self._reach = min(1.0, self._reach * math.exp(2 * (is_taken[~is_fresh].mean() - ACCEPTED_SHARE)))
             fresh_share = float(np.clip(3 * is_taken[is_fresh].mean(), FRESH_SHARE, 0.85))
             if (left := _memory(population, points, costs)) < memory:
@@ -135,7 +139,8 @@ class Sampler:
         while True:
             kept = min(int(KEPT_BY_LEVEL * self.size), len(population.costs) - 1)
             step = max(level, np.partition(population.costs, kept)[kept])
-            passed, target = population.costs <= step, population.target._replace(level=step)
+            passed = population.costs <= step
+            target = population.target._replace(level=step)
             log_mass = population.log_mass + math.log(passed.mean())
             population = Population(
                 population.points[passed], population.costs[passed], target, log_mass, population.memory
@@ -176,5 +181,6 @@ class Sampler:
 
 
 def _log_weights(population: Population, target: Target) -> np.ndarray:
-    points, costs = population.points, population.costs
+    points = population.points
+    costs = population.costs
     return target.log_density(points, costs) - population.target.log_density(points, costs)

@@ -37,7 +37,8 @@ class SobolIndices:
     output_names: Names
 
     def __repr__(self) -> str:
-        lines, dim = [f"{'':<24}{'first order':<22}total"], self.first.mean.shape[-1]
+        lines = [f"{'':<24}{'first order':<22}total"]
+        dim = self.first.mean.shape[-1]
         parts = [[part.view(-1, dim) for part in (own.mean, *own.interval())] for own in (self.first, self.total)]
         for output in range(min(count := len(parts[0][0]), 6)):
             for column in parts[1][0][output].argsort(descending=True)[:12].tolist():
@@ -86,8 +87,11 @@ def sobol_indices(
     """
     if is_table(inputs):
         raise ValueError("Sobol indices need independent inputs. Give each a distribution, in place of a table.")
-    n, seed, found = 2 ** (as_count(n, "n", least=2) - 1).bit_length(), as_count(seed, "seed", least=0), describe(model)
-    distribution, random = Inputs.of(inputs, describe(model, bounds), "inputs"), np.random.default_rng(seed)
+    n = 2 ** (as_count(n, "n", least=2) - 1).bit_length()
+    seed = as_count(seed, "seed", least=0)
+    found = describe(model)
+    distribution = Inputs.of(inputs, describe(model, bounds), "inputs")
+    random = np.random.default_rng(seed)
     units = (stats.qmc.Sobol(2 * distribution.dim, rng=random).random(n) for _ in range(ROUNDS))
     rounds = [[distribution.at(half) for half in np.split(ndtri(unit), 2, 1)] for unit in units]
     if inputs is not None:

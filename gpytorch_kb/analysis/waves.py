@@ -41,14 +41,20 @@ class Wave:
     def __init__(
         self, model: Any, measurements: Measurements, cutoff: float, nth: int, has_noise: bool, first: "Wave | None"
     ) -> None:
-        self.model, self.comparison = model, (comparison := Comparison(measurements, model))
-        self.cutoff, self.nth, self.has_noise, self.first = cutoff, nth, has_noise, first or self
+        self.model = model
+        comparison = Comparison(measurements, model)
+        self.comparison = comparison
+        self.cutoff = cutoff
+        self.nth = nth
+        self.has_noise = has_noise
+        self.first = first or self
         if (count := len(comparison.observed)) < nth:
             raise ValueError(
                 f"nth={nth} forgives {nth - 1} of a wave's outputs, but only {count} of this model's were observed, "
                 "so it could rule out nothing. Give the wave more outputs, as in a ModelListGP."
             )
-        found, columns = comparison.found, comparison.parameters
+        found = comparison.found
+        columns = comparison.parameters
         self.space = Space(found.bounds[:, columns], found.levels.on(columns))
         self.names: Names = found.names and tuple(found.names[column] for column in columns)
         has_other_names = self.names and self.first.names and sorted(self.names) != sorted(self.first.names)
@@ -92,15 +98,18 @@ class Wave:
         assert self.comparison.covariance is not None
         errors = gaps.stddev[:, :, None] * self.error_bound * gaps.stddev[:, None, :]
         noise = (gaps.noise + 1e-10 * self.comparison.variance).diag_embed()
-        left, total = gaps.mean, errors + noise + self.comparison.covariance
+        left = gaps.mean
+        total = errors + noise + self.comparison.covariance
         for _ in range(self.nth - 1):
             left, total = _without_worst(left, total)
-        root, count = torch.linalg.cholesky(total), left.shape[1]
+        root = torch.linalg.cholesky(total)
+        count = left.shape[1]
         squares = torch.linalg.solve_triangular(root, left[..., None], upper=False).square().mean((1, 2))
         return (squares ** (1 / 3) - 1 + 2 / (9 * count)) / math.sqrt(2 / (9 * count))
 
     def __call__(self, parameters: Tensor) -> Tensor:
-        found, is_known = [parameters.new_empty(0)], self.knows(parameters)
+        found = [parameters.new_empty(0)]
+        is_known = self.knows(parameters)
         size = self.comparison.block(len(self.comparison.observed) if self.is_joint else 1)
         for block in parameters[is_known].split(size) if is_known.any() else ():
             gaps = self.gaps(block)

@@ -167,7 +167,8 @@ class KnownBoundary(Knowledge):
         """
         if self.wrt:
             raise ValueError(f"{self} gives a derivative, but samples are values. Use Derivatives(X, values, wrt).")
-        require_few_samples(n := as_count(n, "n"))
+        n = as_count(n, "n")
+        require_few_samples(n)
         box, levels, names = read_box(bounds, levels)
         if names is None and any(isinstance(column, str) for column in self.fixed):
             raise ValueError(f"{self} names its columns, so give bounds as a data frame or a dict of (lower, upper).")
@@ -180,7 +181,8 @@ class KnownBoundary(Knowledge):
             unit[:, free] = box.new_tensor(design if n == 1 else (design * n - 0.5) / (n - 1))
         X = boundary.project(levels.from_unit(unit, box[0].lerp(box[1], unit), box))
         samples = BoundarySamples(X, boundary.function.unchecked(X), self.error, self.outputs)
-        samples.names, samples.levels = names, levels
+        samples.names = names
+        samples.levels = levels
         return samples
 
     @property

@@ -45,7 +45,8 @@ class Differences:
     """
 
     def __init__(self, function: Function, box: Tensor, free: Sequence[int], on: Tensor) -> None:
-        self.box, (lower, upper) = box.clone(), box
+        self.box = box.clone()
+        (lower, upper) = box
         self.width = torch.where(upper > lower, upper - lower, lower.abs().where(lower != 0, 1.0))
         random = box.new_tensor(np.random.default_rng(0).random((LINES, len(on))))
         unit = (random.argsort(0) + (1 + random[0]) / 3) / LINES  # Evenly spaced, and off any diagonal kink.
@@ -86,19 +87,24 @@ class Differences:
 
         A function with `k x m` values has as many slopes.
         """
-        rows, nodes = torch.arange(len(X), device=X.device), NODES.to(X)[:, None]
-        (lower, upper), x = box[:, columns], X[rows, columns]
+        rows = torch.arange(len(X), device=X.device)
+        nodes = NODES.to(X)[:, None]
+        (lower, upper) = box[:, columns]
+        x = X[rows, columns]
         step = (x + self._best(order)[0][columns]) - x  # Exactly representable, which matters far from the origin.
 
         def within(low: Tensor, high: Tensor) -> Tensor:
-            centre, stencil = x.clamp(low + 2 * step, high - 2 * step), X.repeat(len(nodes), 1, 1)
+            centre = x.clamp(low + 2 * step, high - 2 * step)
+            stencil = X.repeat(len(nodes), 1, 1)
             stencil[:, rows, columns] = (centre + nodes * step).clamp(low, high)
             values = function(stencil.flatten(0, 1)).unflatten(-1, (len(nodes), -1))
             _, a, b, c, d = (TO_POLYNOMIAL.to(X) @ (values - values[..., 2:3, :])).unbind(-2)
             t = (x - centre) / step
             return (a + t * (2 * b + t * (3 * c + t * 4 * d))) / step
 
-        low, high, lone = lower.minimum(x), upper.maximum(x), upper == lower
+        low = lower.minimum(x)
+        high = upper.maximum(x)
+        lone = upper == lower
         slopes = within(low, high + 4 * step * lone)
         retry = lone & ~slopes.isfinite().view(-1, len(X)).all(0)  # A lone point does not say which side is inside.
         return within(low - 4 * step * retry, high + 4 * step * (lone & ~retry)) if retry.any() else slopes

@@ -35,8 +35,11 @@ class KnownFunction:
     _levels = NO_LEVELS
 
     def __init__(self, value: Any, name: str, takes: str = "tensor", gradient: Callable | None = None) -> None:
-        self.name, self._takes, self._gradient = name, takes, gradient
-        self.is_traceable, self.has_gradient = takes == "tensor", gradient is not None
+        self.name = name
+        self._takes = takes
+        self._gradient = gradient
+        self.is_traceable = takes == "tensor"
+        self.has_gradient = gradient is not None
         self._callable = value if callable(value) else None
         self.constant: float | None = None
         self.constants: Any = None
@@ -67,7 +70,8 @@ class KnownFunction:
     def for_columns(self, names: Names, levels: Levels = NO_LEVELS) -> KnownFunction:
         """A copy that remembers nothing, for rows with these columns. The callable sees only the levels given."""
         bound = copy.copy(self)
-        bound._names, bound._levels = names or self._names, levels or self._levels
+        bound._names = names or self._names
+        bound._levels = levels or self._levels
         if self._takes == "frame" and self.constant is None and bound._names is None:
             raise ValueError(
                 f"{self.name} takes a data frame, but the inputs have no names. Give train_X or bounds as a frame, or "
@@ -203,8 +207,10 @@ class KnownFunction:
             return self._run(self._gradient, rows, rows.shape)[:, free] @ (box[1] - box[0])[free]
 
         differences = Differences(self._values if self._gradient is None else gradients, box, free, X[0])
-        everything, free = free, differences.columns
-        probes, untraced = differences.probes, set(free)
+        everything = free
+        free = differences.columns
+        probes = differences.probes
+        untraced = set(free)
         if self.is_traceable and math.isfinite(differences.range):
             traced = _autograd(self._trace(probes), (), probes)[:, free]
             columns = torch.tensor(free, device=X.device).repeat(len(probes))
@@ -230,7 +236,8 @@ class KnownFunction:
             slopes = _autograd((trace or self._trace(X)) if is_traced else None, wrt, X)[:, columns]
         if math.isfinite(slopes.sum()):
             return slopes
-        order, chosen = order or len(wrt) + (self._gradient is None) or 1, torch.tensor(columns, device=X.device)
+        order = order or len(wrt) + (self._gradient is None) or 1
+        chosen = torch.tensor(columns, device=X.device)
 
         def lower(stencil: Tensor) -> Tensor:
             distinct, inverse = _distinct(stencil)
@@ -311,7 +318,8 @@ def _multipliers(dim: int) -> np.ndarray:
 def _distinct(X: Tensor) -> tuple[Tensor, Any]:
     """The distinct rows, and the index that restores `X`. Sorting hashes is far quicker than sorting rows."""
     rows = X.cpu().numpy()
-    bits, multipliers = rows.view(np.uint64), _multipliers(rows.shape[1])
+    bits = rows.view(np.uint64)
+    multipliers = _multipliers(rows.shape[1])
     ordered = np.sort(bits @ multipliers)
     if (ordered[1:] != ordered[:-1]).all():
         return X, slice(None)

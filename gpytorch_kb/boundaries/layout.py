@@ -111,7 +111,8 @@ class Layout:
     """
 
     def __init__(self, stated: Sequence[KnownBoundary | BoundarySamples], separate: bool = False) -> None:
-        self.stated, self.separate = tuple(stated), separate
+        self.stated = tuple(stated)
+        self.separate = separate
         self.given = tuple(each for each in stated if isinstance(each, KnownBoundary))
         self.samples = tuple(each for each in stated if isinstance(each, BoundarySamples))
         self.boundaries = _essential(self.given)

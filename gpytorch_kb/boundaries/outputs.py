@@ -23,7 +23,8 @@ class ForOutputs:
     """A boundary or samples, in a model with `count` outputs. Batches of those share its calls."""
 
     def __init__(self, known: Any, count: int, names: Names) -> None:
-        self.known, self.count = known, count
+        self.known = known
+        self.count = count
         is_table = isinstance(known, BoundarySamples) and known.y.ndim > 1
         if count == 1 and (is_table or not {0, *(names or ())}.issuperset(known.outputs or ())):
             raise ValueError(f"{known} is for other outputs, but the model has one. Give train_Y a column for each.")
@@ -62,14 +63,14 @@ class ForOutputs:
         return result.reshape(shape).to(X)
 
     def values(self, X: Tensor, gradient: bool = False, chosen: Any = slice(None)) -> Tensor:
-        function, last = self.known.function, X.shape[1:] if gradient else ()
+        function = self.known.function
+        last = X.shape[1:] if gradient else ()
         if function.constant is not None:
             return X.new_full((1, 1), function.constant).expand(len(X), len(self.covered))[:, chosen]
         size = max(1, CALL_ENTRIES // len(self.covered))
         for start in range(0, max(len(X), 1), size):
-            part = self._table(function.unchecked(x := X[start : start + size], gradient), x, function.name, last)[
-                :, chosen
-            ]
+            x = X[start : start + size]
+            part = self._table(function.unchecked(x, gradient), x, function.name, last)[:, chosen]
             if not start:
                 found = X.new_empty(len(X), *part.shape[1:])
             found[start : start + size] = part
@@ -79,14 +80,16 @@ class ForOutputs:
         return self.values(torch.from_numpy(X), gradient, [place])[:, 0]
 
     def samples(self) -> Tensor:
-        y, labels = self.known.y, self.known.output_names
+        y = self.known.y
+        labels = self.known.output_names
         y = dict(zip(labels, y.view(len(y), -1).cpu().T, strict=True)) if labels and self.names else y
         return self._table(y, self.known.X, "The samples' y")
 
     def of_one(self, output: int) -> Any:
         if self.count == 1:
             return self.known
-        one, place = copy.copy(self.known), int(self.place[output])
+        one = copy.copy(self.known)
+        place = int(self.place[output])
         one.outputs = None
         if isinstance(one, BoundarySamples):
             one.y = self.samples()[:, place]
@@ -112,7 +115,8 @@ class ForOutputs:
         if not wrt:
             return self.values(X).T
         if self.differences is None or not self.differences.box.equal(box):
-            free, some = self.known.varied(X.shape[1]), slice(None, None, 7)
+            free = self.known.varied(X.shape[1])
+            some = slice(None, None, 7)
             self.differences = Differences(lambda x: self.values(x, chosen=some).sum(1), box, free, X[0])
         columns = torch.full((len(X),), wrt[-1], device=X.device)
         return self.differences.slopes(partial(self._derivative, wrt[:-1], box, order), X, columns, box, order)
@@ -143,7 +147,10 @@ class _BatchFunction(KnownFunction):
 
     def __init__(self, source: ForOutputs, places: Tensor) -> None:
         super().__init__(self, source.known.function.name)
-        self.source, self.places, self._callable, self.is_traceable = source, places, None, False
+        self.source = source
+        self.places = places
+        self._callable = None
+        self.is_traceable = False
 
     def __call__(
         self, X: Tensor, wrt: Wrt, box: Tensor, free: Sequence[int] | None = None, remember: bool = False

@@ -54,9 +54,12 @@ class BoundarySet:
     """
 
     def __init__(self, layout: Layout, limits: Tensor) -> None:
-        self.layout, self.limits, self.dim = layout, limits, limits.shape[1]
+        self.layout = layout
+        self.limits = limits
+        self.dim = limits.shape[1]
         sites = [dict(zip(b.columns, site.location, strict=True)) for b in layout.blocks for site in b.sites]
-        self.locations = (located := self._as_points(sites)).where(~located.isnan(), limits.mean(0))
+        located = self._as_points(sites)
+        self.locations = located.where(~located.isnan(), limits.mean(0))
         """Every block's sites in turn, as `S x d` points. Other blocks' columns hold the middle of the limits."""
         columns = [{site[column] for site in sites if column in site} for column in range(self.dim)]
         ranked = itertools.zip_longest(*columns, fillvalue=np.nan)
@@ -74,7 +77,9 @@ class BoundarySet:
     def _plan(self, wrt: Wrt, by_boundary: bool) -> tuple[list[tuple[Any, Wrt, Tensor, Tensor]], np.ndarray]:
         """Each call (a boundary, a derivative, which columns move and where), and the order of the projections."""
         if (wrt, by_boundary) not in self._plans:
-            projections, chosen, calls = self.layout.projections, defaultdict[Any, list](list), []
+            projections = self.layout.projections
+            chosen = defaultdict[Any, list](list)
+            calls = []
             for j, (fixed, site_wrt, boundary) in enumerate(projections):
                 needed = tuple(sorted((*site_wrt, *(column for column in wrt if column not in fixed))))
                 chosen[(boundary, without(needed, boundary.wrt)) if by_boundary and boundary else (None, needed)] += [j]
@@ -89,7 +94,8 @@ class BoundarySet:
         """The `... x n x (1 + J)` values that the boundaries give at points `X`, with 0 for the point itself."""
         columns = across(wrt)
         calls, order = self._plan(() if columns else wrt, by_boundary=True)
-        values, shape = [], (-1, *[1] * (X.ndim - 1), self.dim)
+        values = []
+        shape = (-1, *[1] * (X.ndim - 1), self.dim)
         for boundary, needed, moved, places in calls[1:]:
             points = torch.where(moved.view(shape), places.view(shape), X)
             box = self.limits if limits is None else limits

@@ -88,10 +88,8 @@ class BoundarySamples(Knowledge):
         at_limit = X.isinf() & (X[:1] == X).all(0)  # A column that is infinite throughout is a limit.
         self.X = as_points(X.masked_fill(at_limit, 0.0), "The samples' X").where(~at_limit, X)
         require_few_samples(len(X))
-        self.output_names, self.y = (
-            column_names(y),
-            as_tensor(in_column_order(y, "y", column_names(y)), "The samples' y"),
-        )
+        self.output_names = column_names(y)
+        self.y = as_tensor(in_column_order(y, "y", column_names(y)), "The samples' y")
         if self.y.ndim != 2 or self.y.shape[1] == 1 or len(self.y) != len(X):
             self.y = as_values(self.y, "The samples' y", len(X))
         self._set_scope(error, outputs)
@@ -105,7 +103,8 @@ class BoundarySamples(Knowledge):
         """A copy in the model's column order."""
         resolved = copy.copy(self)
         resolved.X = in_terms_of(levels, names, self.X, self.levels, self.names, "The samples' X")
-        resolved.names, resolved.levels = names if names and self.names else self.names, NO_LEVELS
+        resolved.names = names if names and self.names else self.names
+        resolved.levels = NO_LEVELS
         if dim not in (None, resolved.X.shape[1]):
             raise ValueError(
                 f"The samples' X has {resolved.X.shape[1]} columns, but the inputs have {dim}. Give full rows, with "

@@ -27,7 +27,8 @@ def _record(each: KnownBoundary | BoundarySamples, probes: Tensor) -> dict[str, 
     scope = {"error": each.error, "outputs": each.outputs}
     if isinstance(each, BoundarySamples):
         return {"X": each.X, "y": each.y, "output names": each.output_names, **scope}
-    values, constant = of_function(each.function, each.project(probes)), each.function.constant
+    values = of_function(each.function, each.project(probes))
+    constant = each.function.constant
     return {"fixed": each.fixed, "wrt": each.wrt, "constant": each.function.constants or constant, **scope, **values}
 
 
@@ -81,9 +82,11 @@ def recognise(
 
     With `rebuild`, samples and constants need not be given.
     """
-    unused, ordered = list(given), []
+    unused = list(given)
+    ordered = []
     for record in stored:
-        in_place, error = [each for each in unused if _in_place(each, record)], record.get("error", 0.0)
+        in_place = [each for each in unused if _in_place(each, record)]
+        error = record.get("error", 0.0)
         alike = [each for each in in_place if _same_values(each, record, bounds)]
         if match := next((each for each in alike if each.error == error), None):
             unused.remove(match)

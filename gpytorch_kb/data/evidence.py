@@ -62,7 +62,8 @@ class EvidenceSamples:
 
     def _terms(self, prior: Prior, batch_dims: int) -> tuple[Tensor, Tensor, Tensor]:
         """The boundaries lead the batch dimensions, of which the prior has `batch_dims`."""
-        index, base = (slice(None), *[None] * batch_dims), replace(prior, boundaries=None, errors=())
+        index = (slice(None), *[None] * batch_dims)
+        base = replace(prior, boundaries=None, errors=())
         rows = base.locate([Segment(self.points[index])])
         covariance = base.joined(rows, rows, None)
         return density_terms([covariance], 1e-10 * covariance.diagonal(dim1=-2, dim2=-1), self._columns[index])

@@ -24,11 +24,14 @@ def warn_of_contradictions(runs: Runs, width: Tensor, names: Names) -> None:
     rows = rows[np.unique(cells, axis=0, return_index=True)[1]]  # A tight cluster counts as one run.
     if len(rows) < 5 or runs.X.shape[1] > 10 * len(rows):  # Then no run has a neighbour.
         return
-    X, Y, gradients = runs.X[rows], runs.values[rows], runs.slopes[rows]
+    X = runs.X[rows]
+    Y = runs.values[rows]
+    gradients = runs.slopes[rows]
     neighbours = torch.cdist(X / width, X / width).argsort(1)[:, 1 : min(X.shape[1] + 1, len(X) // 2) + 1]
     ends = torch.stack([torch.arange(len(X), device=X.device)[:, None].expand_as(neighbours), neighbours])
     first, second = ends.flatten(1).sort(0).values.unique(dim=1)
-    steps, changes = X[second] - X[first], Y[second] - Y[first]
+    steps = X[second] - X[first]
+    changes = Y[second] - Y[first]
     slopes = torch.stack([gradients[first], gradients[second]]).nanmean(0)
     slopes = slopes.where(~slopes.isnan(), gradients.nanmean(0).nan_to_num(0.0))
     # Where the slope changes much along a step, the mean of its ends says little. A finding must survive that.
@@ -52,7 +55,8 @@ def _finding(steps: Tensor, changes: Tensor, slopes: Tensor, columns: list[int],
     def unexplained(terms: Tensor) -> Tensor:
         return terms - nuisance @ (nuisance.T @ terms)
 
-    parts, changes = unexplained(steps * slopes)[:, columns], unexplained(changes)
+    parts = unexplained(steps * slopes)[:, columns]
+    changes = unexplained(changes)
     misfit = changes - parts.sum(1)
     # With few runs, a repair can fit by chance, so it must remove more.
     enough = min(misfit.square().sum() / max(4, 2000 ** (3 / count)), changes.square().sum() / 3)

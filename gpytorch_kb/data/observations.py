@@ -120,7 +120,8 @@ class Observations:
         """For a `Reduction`, if one would save at least half of the slopes: a basis of the points' differences."""
         if not len(self) or not (columns := list(across(self.rows[-1].wrt))) or self.variance[self.kind > 0].any():
             return None
-        points, derived = self.sites[self.site.unique()][:, columns], {c for s in self.rows[:-1] for c in s.wrt}
+        points = self.sites[self.site.unique()][:, columns]
+        derived = {c for s in self.rows[:-1] for c in s.wrt}
         if not is_reducible(len(points), len(columns)) or not derived.issubset(self.boundaries.fixed_columns):
             return None
         width = self.boundaries.limits.diff(dim=0)[:, columns]
@@ -145,7 +146,9 @@ class Observations:
         for layer in layers.unique().tolist():
             part = self[layers == layer]
             chosen = slice(None) if part is self else layers == layer
-            moments, own, noise = posterior.at(part.rows), values[..., chosen], noises[..., chosen]
+            moments = posterior.at(part.rows)
+            own = values[..., chosen]
+            noise = noises[..., chosen]
             if layer and posterior.layers:
                 noise = noise + part._disagreement(moments, own, noise)
             errors = None if layer or shared is None else shared[..., chosen, :][..., chosen]
@@ -183,15 +186,19 @@ class RepeatsDiffer(Contradiction):
 
 
 def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations:
-    layout, levels = boundaries.layout, torch.nn.functional.pad(runs.values, (0, 1), value=torch.nan)
+    layout = boundaries.layout
+    levels = torch.nn.functional.pad(runs.values, (0, 1), value=torch.nan)
     tables = [runs.X, *(extra.X for extra in runs.derivatives), *(samples.X.to(runs.X) for samples in layout.samples)]
-    sites, groups = torch.cat(tables), defaultdict[Wrt, list[tuple[Tensor, ...]]](list)
+    sites = torch.cat(tables)
+    groups = defaultdict[Wrt, list[tuple[Tensor, ...]]](list)
     numbers, *others = torch.arange(len(sites), device=sites.device).split([*map(len, tables)])
 
     def add(wrt: Wrt, site: Tensor, values: Tensor, variance: Tensor, source: int = -1) -> None:
-        none, place = torch.full_like(site, -1), torch.arange(len(site), device=site.device)
+        none = torch.full_like(site, -1)
+        place = torch.arange(len(site), device=site.device)
         order = place[np.random.default_rng(0).permutation(len(site))] if source >= 0 else none
-        run, spare = site if site is numbers else none, order >= FITTED_SAMPLES * max(4, boundaries.dim)
+        run = site if site is numbers else none
+        spare = order >= FITTED_SAMPLES * max(4, boundaries.dim)
         groups[wrt].append((site, values, variance, run, none + 1 + source, spare, place))
 
     add((), numbers, runs.values, runs.variance[:, 0])
@@ -203,11 +210,13 @@ def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations
     for number, samples in enumerate(layout.samples):
         y = samples.y.to(runs.values)
         add((), others.pop(0), y, torch.full_like(y, torch.nan if samples.error else 0.0), number)
-    parts, widths = [], scales.width.tolist()
+    parts = []
+    widths = scales.width.tolist()
     is_noisy = torch.nn.functional.pad(runs.variance[:, 0], (0, 1)) != 0
     for kind, (wrt, found) in enumerate(groups.items()):
         site, values, variance, run, source, spare, place = (torch.cat(column) for column in zip(*found, strict=True))
-        points, typical = sites[site], scales.spread / math.prod(widths[column] for column in wrt)
+        points = sites[site]
+        typical = scales.spread / math.prod(widths[column] for column in wrt)
         offset = _offset_from_known(points, values, variance, wrt, layout, scales)
         keep = ~values.isnan() & (offset > 0)
         may_differ = is_noisy[run] & bool(wrt)  # The gradients of noisy replicates are averaged.
@@ -216,7 +225,8 @@ def observe(runs: Runs, boundaries: BoundarySet, scales: Scales) -> Observations
         levels = levels if wrt else torch.cat([values[: len(runs.X)], levels[-1:]])
         floor = torch.full_like(values, (RESOLUTION * typical) ** 2)
         beside = offset < min(BESIDE, 4 * BESIDE / max(1, len(layout.boundaries)))
-        kinds, level = torch.full_like(run, kind), levels[run].where(bool(wrt) & keep, values)
+        kinds = torch.full_like(run, kind)
+        level = levels[run].where(bool(wrt) & keep, values)
         columns = kinds, site, values, variance, floor, run, beside, level, source, spare, place, repeats, scatter
         parts.append((keep & is_first, *columns))
     keep, *joined = (torch.cat(column) for column in zip(*parts, strict=True))
@@ -256,7 +266,8 @@ def _merge_repeats(
 ) -> Tensor:
     """Average exact rows at one point into the first of them, and clear `keep` for the others."""
     rows = exact.nonzero()[:, 0]
-    leaders, values = rows[first_alike(points[rows])], values.clone()
+    leaders = rows[first_alike(points[rows])]
+    values = values.clone()
     gaps = values[rows] - values[leaders]
     for row in ((gaps.abs() > GROSS_DISAGREEMENT * typical) & ~may_differ[rows]).nonzero()[:1, 0]:
         raise RepeatsDiffer(

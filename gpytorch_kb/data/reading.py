@@ -95,15 +95,18 @@ def _values(given: Tables, X: Tensor, columns: Columns, labels: Tables) -> Tenso
 
 
 def _gradients(data: ArrayLike, X: Tensor, columns: Columns, labels: Tables) -> Tensor:
-    name, (count, dim) = labels.gradients, X.shape
+    name = labels.gradients
+    (count, dim) = X.shape
     if columns.outputs:
         found = as_tensor(data, name, allow_nan=True)
         found = found[None] if found.ndim == 2 and count == 1 else found
-        shape, meaning = torch.Size([count, columns.outputs, dim]), ": runs, outputs and inputs"
+        shape = torch.Size([count, columns.outputs, dim])
+        meaning = ": runs, outputs and inputs"
     else:
         found = as_tensor(in_column_order(data, name, columns.input_names, partial=True), name, allow_nan=True)
         found = as_points(found.squeeze(1) if found.ndim == 3 else found, name, dim, allow_nan=True)
-        shape, meaning = X.shape, f", like {labels.X}"
+        shape = X.shape
+        meaning = f", like {labels.X}"
     if found.shape != shape:
         raise ValueError(
             f"{name} has shape {tuple(found.shape)}, but needs {tuple(shape)}{meaning}. Put NaN where a partial was "
@@ -114,7 +117,8 @@ def _gradients(data: ArrayLike, X: Tensor, columns: Columns, labels: Tables) -> 
 
 def read_variances(data: ArrayLike, name: str, rows: int, columns: Columns, has_failed: Tensor) -> Tensor:
     """`rows x k` variances, which take up no more memory than those given. A run that has failed needs none."""
-    count, names = columns.outputs or 1, columns.output_names
+    count = columns.outputs or 1
+    names = columns.output_names
     if isinstance(data, str) and data != "infer":
         raise ValueError(f'{name} is {data!r}. Use None for a deterministic simulator, variances, or "infer".')
     if data is None or isinstance(data, str):

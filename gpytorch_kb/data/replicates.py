@@ -30,7 +30,8 @@ class Pooled(NamedTuple):
 
 def pooled(points: Tensor, values: Tensor, variance: Tensor) -> Pooled:
     """From `... x n` values and `n` variances. Stated and unknown variances are pooled apart, and exact runs not."""
-    places, is_unknown = torch.arange(len(points), device=points.device), variance.isnan()
+    places = torch.arange(len(points), device=points.device)
+    is_unknown = variance.isnan()
     is_noisy = (variance != 0) & ~values.isnan().reshape(-1, max(len(points), 1)).any(0)[: len(points)]
     first = places.clone()
     first[is_noisy] = places[is_noisy][first_alike(torch.column_stack([points, is_unknown])[is_noisy])]

@@ -77,8 +77,10 @@ class Derivatives:
         resolved = copy.copy(self)
         X = in_terms_of(levels, names, self.X, self.levels, self.names, "The derivatives' X")
         resolved.X = levels.points(X, "The derivatives' X", dim, names).to(device)
-        resolved.names, resolved.levels = None, NO_LEVELS
-        resolved.values, resolved.variance = self.values.to(device), self.variance.to(device)
+        resolved.names = None
+        resolved.levels = NO_LEVELS
+        resolved.values = self.values.to(device)
+        resolved.variance = self.variance.to(device)
         resolved.wrt = as_wrt(self.wrt, dim, names)
         levels.require_continuous(resolved.wrt, names)
         return resolved
@@ -138,7 +140,8 @@ class Runs:
         """For one output."""
         observed = (self.slopes, *(extra.values for extra in self.derivatives))
         rows = len(self.first[~self.values.isnan()].unique()) + sum(int((~own.isnan()).sum()) for own in observed)
-        slopes, (count, dim) = int((~self.slopes.isnan()).sum()), self.X.shape
+        slopes = int((~self.slopes.isnan()).sum())
+        (count, dim) = self.X.shape
         require_few_rows(rows - slopes * (1 - count / dim) if is_reducible(count, dim) else rows)
 
     def missing(self) -> Tensor:
@@ -171,11 +174,14 @@ class Runs:
         return replace(self, variance=torch.full_like(self.Y, variance))
 
     def plus(self, more: Runs) -> Runs:
-        more, gradients = more.to(self.X.device), None
+        more = more.to(self.X.device)
+        gradients = None
         if self.gradients is not None or more.gradients is not None:
             gradients = torch.cat([self.all_gradients, more.all_gradients])
         variance = torch.cat([self.variance, more.variance])
-        X, Y, failed = torch.cat([self.X, more.X]), torch.cat([self.Y, more.Y]), torch.cat([self.failed, more.failed])
+        X = torch.cat([self.X, more.X])
+        Y = torch.cat([self.Y, more.Y])
+        failed = torch.cat([self.failed, more.failed])
         return Runs(X, Y, variance, gradients, self.derivatives, failed)
 
     def to(self, device: torch.device) -> Runs:

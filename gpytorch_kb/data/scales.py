@@ -56,7 +56,8 @@ def boxes(sites: Tensor, layout: Layout, bounds: Tensor | None, levels: Levels) 
     )
     for column, choice in levels.items():
         box[:, column] = box.new_tensor(choice.ends)
-    bounds, (lower, upper) = box.clone(), box.clone()
+    bounds = box.clone()
+    (lower, upper) = box.clone()
     for column, at in (item for boundary in boundaries for item in boundary.fixed.items()):
         if math.isinf(at):
             continue

@@ -56,7 +56,8 @@ class TrainingData:
         if isinstance(trend, str) and trend not in DEGREES:
             raise ValueError(f'trend is {trend!r}. Use "auto", "constant", "linear", a number or a function.')
         trend = trend if isinstance(trend, str | KnownFunction) else KnownFunction(trend, "The trend")
-        boundaries, stated = layout.given, bounds is not None
+        boundaries = layout.given
+        stated = bounds is not None
         runs.require_few_rows()
         layout.require_within_limit(trend != "linear" if isinstance(trend, str) else trend.constant is not None)
         bounds, box = boxes(runs.sites, layout, bounds, levels)
@@ -82,7 +83,8 @@ class TrainingData:
     def rescaled(self, runs: Runs, keep_bounds: bool = False) -> TrainingData:
         """The same problem with other runs, which set its scales anew."""
         bounds = self.scales.bounds if self.scales.bounds_stated or keep_bounds else None
-        spread, levels = self.scales.spread, self.scales.levels
+        spread = self.scales.spread
+        levels = self.scales.levels
         return self.gather(runs, self.layout, self.stated_trend, bounds, self.names, self.new_variance, spread, levels)
 
     def plus(self, more: Runs) -> TrainingData:
@@ -105,7 +107,8 @@ class TrainingData:
 
     def with_noise(self, inferred: bool) -> TrainingData:
         """With every run that has no stated variance taken as noisy, or as exact."""
-        unstated, variance = self.runs.variance.nan_to_num(0.0) == 0, math.nan if inferred else 0.0
+        unstated = self.runs.variance.nan_to_num(0.0) == 0
+        variance = math.nan if inferred else 0.0
         if self.new_variance > 0 or math.isnan(self.new_variance) == inferred:
             return self
         runs = replace(self.runs, variance=self.runs.variance.masked_fill(unstated, variance))
@@ -144,7 +147,8 @@ class TrainingData:
 
         They are no rows, since they say nothing of the simulator. A run that agrees may have come from the formula.
         """
-        runs, known = self.runs, self.runs.values.clone()
+        runs = self.runs
+        known = self.runs.values.clone()
         for boundary in self.layout.boundaries if math.isnan(self.new_variance) else ():
             if boundary.exact and not boundary.wrt:
                 on = (boundary.offset(runs.X, self.scales.width) == 0) & runs.variance[:, 0].isnan()
@@ -155,7 +159,9 @@ class TrainingData:
 
     @lazy
     def trend(self) -> Trend:
-        stated, box, categories = self.stated_trend, self.scales.box, self.scales.levels.categories
+        stated = self.stated_trend
+        box = self.scales.box
+        categories = self.scales.levels.categories
         if isinstance(stated, str):
             return Trend(box.new_tensor(self.scales.level), DEGREES[stated], box, categories=categories)
         return Trend(

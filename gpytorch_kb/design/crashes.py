@@ -47,7 +47,8 @@ class _Hidden(NamedTuple):
         return cls(0.5 * dim**0.5 * numbers[:dim].exp(), (USUAL_NOISE * numbers[dim].exp()).square(), numbers[-1])
 
     def covariance(self, first: Tensor, second: Tensor) -> Tensor:
-        first, second = first / self.lengthscale, second / self.lengthscale
+        first = first / self.lengthscale
+        second = second / self.lengthscale
         return (first @ second.T - (first.square().sum(1, True) + second.square().sum(1)) / 2).exp()
 
 
@@ -55,8 +56,10 @@ class _Sites:
     """For each run, a Gaussian observation of the hidden value and its noise, which stands in for their sign."""
 
     def __init__(self, features: Tensor, signs: Tensor) -> None:
-        self.features, self.signs = features, signs
-        self.precision, self.values = torch.ones_like(signs), signs.clone()
+        self.features = features
+        self.signs = signs
+        self.precision = torch.ones_like(signs)
+        self.values = signs.clone()
 
     def root_and_weights(self, hidden: _Hidden) -> tuple[Tensor, Tensor]:
         noise = (hidden.noise + 1 / self.precision).diag()
@@ -94,14 +97,17 @@ class _Sites:
 
 def _fitted(sites: _Sites) -> _Hidden:
     def loss(numbers: Tensor, _: list[int]) -> Tensor:
-        sites.update(hidden := _Hidden.of(numbers[0]))
+        hidden = _Hidden.of(numbers[0])
+        sites.update(hidden)
         penalty = LENGTH_PRIOR(numbers[:, :-2]) + NOISE_PRIOR(numbers[:, -2:-1]) + MEAN_PRIOR(numbers[:, -1:])
         return penalty / 2 - sites.log_evidence(hidden)
 
-    start, reach = sites.signs.new_zeros(1, sites.features.shape[1] + 2), np.full(sites.features.shape[1] + 2, 4.0)
+    start = sites.signs.new_zeros(1, sites.features.shape[1] + 2)
+    reach = np.full(sites.features.shape[1] + 2, 4.0)
     start[0, -1] = ndtri((sites.signs > 0).double().mean()).clamp(-2, 2)
     reach[-2] = 7.0
-    sites.update(hidden := _Hidden.of(minimize(loss, start, -reach, reach, EVALUATIONS, 0.02)[0][0]))
+    hidden = _Hidden.of(minimize(loss, start, -reach, reach, EVALUATIONS, 0.02)[0][0])
+    sites.update(hidden)
     return hidden
 
 

@@ -32,7 +32,9 @@ class IntegratedVariance:
     """The criterion as a low-rank update: the integration points meet the existing runs only once."""
 
     def __init__(self, description: Description, process: Process, mc_points: Tensor, gradients: bool) -> None:
-        self.description, self.process, self.gradients = description, as_posterior(process), gradients
+        self.description = description
+        self.process = as_posterior(process)
+        self.gradients = gradients
         with torch.no_grad():
             self.region = self.process.at([Segment(mc_points)])
             self.now = self.region.variance.mean(-1)
@@ -69,7 +71,8 @@ def integrated_variance(
         True
     """
     description = describe(model)
-    process, points = description.source.process(), integration_points(description, mc_points, 4096, seed=2**20)
+    process = description.source.process()
+    points = integration_points(description, mc_points, 4096, seed=2**20)
     if X_new is not None and len(X_new := description.points(X_new, "X_new")):
         process = after_runs(description, process, X_new, gradients)
     block = min(2048, getattr(description.source, "block", 2048))

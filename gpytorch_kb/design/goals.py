@@ -101,5 +101,6 @@ class Emulate(Goal):
 
     def choose(self, request: Request) -> Tensor:
         gradients = not request.model.state.data.runs.slopes.isnan().all()
-        description, avoided = describe_some(request.model), torch.cat([request.pending, request.failed.unique(dim=0)])
+        description = describe_some(request.model)
+        avoided = torch.cat([request.pending, request.failed.unique(dim=0)])
         return planned(description, request.space, request.n, gradients, self.mc_points, request.seed, avoided)

@@ -28,7 +28,8 @@ def maximin_latin_hypercube(bounds: ArrayLike, n: int, seed: int = 0, levels: An
         >>> maximin_latin_hypercube([[0, 10], [1, 20]], 5).shape
         torch.Size([5, 2])
     """
-    space, n = Space(*read_box(bounds, levels)[:2]), as_count(n, "n")
+    space = Space(*read_box(bounds, levels)[:2])
+    n = as_count(n, "n")
     random = np.random.default_rng(as_count(seed, "seed", least=0))
     unit = qmc.LatinHypercube(len(space.width), rng=random).random(n)
 
@@ -57,7 +58,8 @@ def _off_known_levels(description: Description, column: int, x: Tensor) -> Tenso
     faces = [each for each in description.boundaries if isinstance(each, KnownBoundary) and each.exact]
     known = x.new_tensor([face.fixed[column] for face in faces if face.fixed.keys() == {column}])
     numbers = description.levels[column].within(*description.bounds[:, column])
-    others, is_known = numbers[~torch.isin(numbers, known)], torch.isin(x, known)
+    others = numbers[~torch.isin(numbers, known)]
+    is_known = torch.isin(x, known)
     return x.where(~is_known, others[is_known.cumsum(0) % len(others)]) if len(others) else x
 
 
@@ -69,10 +71,14 @@ def warp_design(model: Any, X: ArrayLike) -> Tensor:
     boundaries, averaged over the other columns. Other columns do not move.
     """
     description = describe_some(model)
-    bounds, X, prior = description.bounds, description.points(X, "X"), description.source.process()
-    grid, others = np.linspace(0, 1, 1025), Space.of(description).filling(32, seed=0)
+    bounds = description.bounds
+    X = description.points(X, "X")
+    prior = description.source.process()
+    grid = np.linspace(0, 1, 1025)
+    others = Space.of(description).filling(32, seed=0)
     unit = ((X - bounds[0]) / (bounds[1] - bounds[0])).cpu().numpy()
-    levels, fixed = description.levels, {column for boundary in description.boundaries for column in boundary.fixed}
+    levels = description.levels
+    fixed = {column for boundary in description.boundaries for column in boundary.fixed}
     for column in fixed & levels.keys():
         X[:, column] = _off_known_levels(description, column, X[:, column])
     for column in fixed - levels.keys():

@@ -44,7 +44,9 @@ class _Scaled(Model):
 
     def __init__(self, state: State, process: Process, spreads: Tensor) -> None:
         super().__init__()
-        self.state, self.process, self.spreads = state, process, spreads
+        self.state = state
+        self.process = process
+        self.spreads = spreads
 
     @property
     def num_outputs(self) -> int:
@@ -85,10 +87,12 @@ class Improvement:
 
     def acquisition(self, margin: float) -> Callable[[Tensor], Tensor]:
         """Of `m x 1 x d` points."""
-        model, scaled = _Scaled(self.state, self.process, self.spreads), (self.limits / self.spreads).T.tolist()
+        model = _Scaled(self.state, self.process, self.spreads)
+        scaled = (self.limits / self.spreads).T.tolist()
         ends = [tuple(None if abs(end) == torch.inf else end for end in pair) for pair in scaled]
         constraints: Any = {output: pair for output, pair in enumerate(ends) if output and pair != (None, None)}
-        best, maximize = self.sign * (self.best / self.spreads[0] + margin), self.sign > 0
+        best = self.sign * (self.best / self.spreads[0] + margin)
+        maximize = self.sign > 0
         if not constraints:
             return LogExpectedImprovement(model, best, maximize=maximize)
         if self.best == -torch.inf:
@@ -113,7 +117,8 @@ def most_improving(
     improvement: Improvement, space: Space, centre: Tensor, is_wasted: Callable[[Tensor], Tensor], seed: int
 ) -> Tensor:
     """One point, or none if every point is wasted. `centre` is the best so far."""
-    acquisition, crashes = improvement.acquisition(MARGINS[seed % len(MARGINS)]), space.crashes
+    acquisition = improvement.acquisition(MARGINS[seed % len(MARGINS)])
+    crashes = space.crashes
 
     def worth(X: Tensor) -> Tensor:
         if crashes is None:

@@ -33,13 +33,16 @@ def best_feasible_on(
     boundaries: Iterable[ForOutputs], outputs: list[int], sign: float, limits: Tensor, space: Space
 ) -> tuple[Tensor, Tensor]:
     """For each boundary, a point and its value as `feasible_values` gives it. Ever smaller clouds close in on it."""
-    points, values, is_category = [space.bounds[:0]], [limits.new_empty(0)], space.levels.categories.flags(space.bounds)
+    points = [space.bounds[:0]]
+    values = [limits.new_empty(0)]
+    is_category = space.levels.categories.flags(space.bounds)
     for each in (each for each in boundaries if _meets(each.known, space)):
         X = space.filling(4 * CLOUD, seed=0)
         for seed in range(CLOUDS):
             X = each.known.project(X)
             value, row = feasible_values(each.values(X, chosen=each.place[outputs]), sign, limits).max(0)
-            best, steps = X[row, None], space.filling(CLOUD, seed) - space.bounds.mean(0)
+            best = X[row, None]
+            steps = space.filling(CLOUD, seed) - space.bounds.mean(0)
             X = torch.cat([best, space.nearest(best + SHRINKAGE**seed * steps * ~is_category)])
         points.append(best)
         values.append(value[None])
@@ -75,7 +78,8 @@ def best_on_boundaries(
     """
     if isinstance(model, torch.nn.Module):
         found_for = describe_one(model, output, bounds)
-        space, boundaries = Space.of(found_for), found_for.boundaries
+        space = Space.of(found_for)
+        boundaries = found_for.boundaries
         if getattr(model, "num_outputs", 1) > 1:
             index = output_index(cast(Any, model), cast(Column, output))
             boundaries = tuple(each.of_one(index) for each in cast(Any, model).state.spec.of(index))
@@ -84,10 +88,13 @@ def best_on_boundaries(
     else:
         space = Space(as_bounds(bounds))
         boundaries = resolve_boundaries(model, space.bounds.shape[1], column_names(bounds))
-    box, exact = space.bounds, [each for each in boundaries if not each.error]
+    box = space.bounds
+    exact = [each for each in boundaries if not each.error]
     planes = [b for b in exact if isinstance(b, KnownBoundary) and not b.wrt]
     usable = [b for b in planes if _meets(b, space)]
-    sign, candidates, found = -1.0 if maximize else 1.0, space.filling(1024, seed=0), []
+    sign = -1.0 if maximize else 1.0
+    candidates = space.filling(1024, seed=0)
+    found = []
     for X, y in ((s.X.to(box), sign * s.y.to(box)) for s in exact if isinstance(s, BoundarySamples)):
         if (inside := ((box[0] <= X) & (box[1] >= X)).all(1)).any():
             found.append((y[inside].min(), X[inside][y[inside].argmin(), None]))

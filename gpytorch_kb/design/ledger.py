@@ -64,7 +64,8 @@ class Ledger:
         retries: int,
     ) -> None:
         self.retries = retries
-        self._boundaries, signatures = boundaries, signature.of_boundaries(boundaries, probes)
+        self._boundaries = boundaries
+        signatures = signature.of_boundaries(boundaries, probes)
         self._owner: dict[str, Any] = {"start": start, "names": names, "boundaries": signatures}
         self._owner["text"] = {column: list(choice.labels) for column, choice in levels.items() if choice.is_text}
         self._path: Path | None = None
@@ -87,7 +88,8 @@ class Ledger:
                 yield
             except BaseException as error:
                 if not self.secure():
-                    self._write(rescue := Path(tempfile.mkdtemp(prefix="gpytorch_kb-")) / "runs.pt")
+                    rescue = Path(tempfile.mkdtemp(prefix="gpytorch_kb-")) / "runs.pt"
+                    self._write(rescue)
                     error.add_note(f"The finished runs are kept. To resume, pass checkpoint={str(rescue)!r}.")
                 raise
             self._save()
@@ -97,7 +99,9 @@ class Ledger:
             content = self._owner | content
             for entry in content["entries"]:
                 entry.update({key: part.tolist() for key, part in entry.items() if isinstance(part, Tensor)})
-        start, names, title = self._owner["start"], self._owner["names"], f"The checkpoint {self._path}"
+        start = self._owner["start"]
+        names = self._owner["names"]
+        title = f"The checkpoint {self._path}"
         remedy = "To resume, pass the model that the first call got. For a new design, name a new file."
         if content["names"] != names:
             raise ValueError(f"{title} was saved with the input names {content['names']}, not {names}. {remedy}")
@@ -152,7 +156,8 @@ class Ledger:
         return self._save() or not self.having("value")
 
     def propose(self, X: Tensor) -> list[Entry]:
-        self.entries += (new := [{"x": x} for x in X.tolist()])
+        new = [{"x": x} for x in X.tolist()]
+        self.entries += new
         self._save()
         return new
 

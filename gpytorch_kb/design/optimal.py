@@ -31,7 +31,8 @@ class _Gains:
     """How much of the variance a run at each of some candidates would remove, as they are taken one at a time."""
 
     def __init__(self, criterion: IntegratedVariance, candidates: Tensor) -> None:
-        process, self.now = criterion.process, criterion.now[..., None]
+        process = criterion.process
+        self.now = criterion.now[..., None]
         moments = process.at([Segment(candidates)])
         covariances = moments.covariance(criterion.region), moments.covariance(moments)
         self.with_region, self.with_candidates = (part.reshape(-1, *part.shape[-2:]) for part in covariances)
@@ -52,7 +53,8 @@ class _Gains:
 @torch.no_grad()
 def _greedy(criterion: IntegratedVariance, candidates: Tensor, count: int) -> Tensor:
     """Add the candidate whose value removes the most variance, one at a time."""
-    gains, chosen = _Gains(criterion, candidates), list[int]()
+    gains = _Gains(criterion, candidates)
+    chosen = list[int]()
     for _ in range(count):
         chosen.append(int(gains().index_fill(0, candidates.new_tensor(chosen).long(), -1).argmax()))
         gains.take(chosen[-1])
@@ -65,9 +67,12 @@ def _with_replicates(criterion: IntegratedVariance, X: Tensor, taken: Tensor) ->
     width = criterion.description.bounds.diff(dim=0)
     nearest = taken[torch.cdist(X / width, taken / width).argmin(1)] if len(taken) else X[:0]
     candidates = torch.cat([X, nearest])
-    gains, chosen, sites = _Gains(criterion, candidates), list[int](), list(range(len(X), len(candidates)))
+    gains = _Gains(criterion, candidates)
+    chosen = list[int]()
+    sites = list(range(len(X), len(candidates)))
     for place, distances in enumerate(torch.cdist(X / width, candidates / width).tolist()):
-        site, each = min(sites + chosen, key=distances.__getitem__, default=place), gains()
+        site = min(sites + chosen, key=distances.__getitem__, default=place)
+        each = gains()
         chosen.append(site if each[site] >= REPLICATE_WORTH * each[place] else place)
         gains.take(chosen[-1])
     return candidates[chosen]
@@ -81,7 +86,8 @@ def _region(
     points = integration_points(description, mc_points, min(max(2048, 16 * n), 8192), 2 * seed)
     if space.crashes is not None and (has_value := space.crashes.chance(points) < 0.5).any():
         points = points[has_value]
-    wanted, allowed = max(512, 2 * n), space.nearest(points)[space.allows(points)]
+    wanted = max(512, 2 * n)
+    allowed = space.nearest(points)[space.allows(points)]
     if mc_points is None or len(allowed) < 4 * n:
         return points, space.candidates(wanted, 2 * seed + 1), space
     around = replace(space, bounds=torch.stack(allowed.aminmax(dim=0)))
@@ -101,11 +107,13 @@ def planned(
     description: Description, space: Space, n: int, gradients: bool, mc_points: ArrayLike, seed: int, avoided: Tensor
 ) -> Tensor:
     """As `v_optimal`. The `avoided` points count as runs. There are fewer than `n` only if the levels run out."""
-    dim, source = space.bounds.shape[1], description.source
+    dim = space.bounds.shape[1]
+    source = description.source
     if (rows := n * (1 + dim * gradients)) > MAX_ROWS:
         raise ValueError(f"These runs would give {rows:,} rows, past the limit of {MAX_ROWS:,}. Plan fewer.")
     points, candidates, space = _region(description, space, n, mc_points, seed)
-    taken, is_noisy = torch.cat([description.X, avoided]), isinstance(source, State) and bool(source.new_noise().any())
+    taken = torch.cat([description.X, avoided])
+    is_noisy = isinstance(source, State) and bool(source.new_noise().any())
     if space.levels and is_noisy:
         candidates = candidates.repeat(-(-n // len(candidates)), 1)
     elif space.levels:
@@ -153,8 +161,11 @@ def v_optimal(
         >>> v_optimal(model, 4).shape
         torch.Size([4, 2])
     """
-    description, n, seed = describe_some(model), as_count(n, "n", least=0), as_count(seed, "seed", least=0)
-    space, avoided = Space.of(description), description.failed
+    description = describe_some(model)
+    n = as_count(n, "n", least=0)
+    seed = as_count(seed, "seed", least=0)
+    space = Space.of(description)
+    avoided = description.failed
     if isinstance(state := description.source, State):
         space = space.avoiding(description.failed, state.runs, state)
     if X_pending is not None:

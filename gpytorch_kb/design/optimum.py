@@ -70,14 +70,16 @@ class _Problem:
 
     def outcomes(self, own: KnownBoundaryGP) -> Tensor:
         """The `n x k` outputs of the runs. Noise flatters the best of them, so a noisy one is the model's mean."""
-        runs, is_exact = own.state.runs, (own.state.new_noise() == 0).view(-1)
+        runs = own.state.runs
+        is_exact = (own.state.new_noise() == 0).view(-1)
         if own.state.spec.noise is None and len(runs.X.unique(dim=0)) == len(runs.X):
             is_exact[1:] = True  # A steep constraint can pass for noise, and a run that met it is feasible.
         return runs.Y.where(is_exact & ~runs.Y.isnan(), own.predict_mean(runs.X).view_as(runs.Y))
 
     def candidates(self, own: KnownBoundaryGP) -> tuple[Tensor, Tensor]:
         """The runs and the best known point, with their signed values, which are minus infinity if not feasible."""
-        (point, value), runs = self._known_best(), own.state.runs
+        (point, value) = self._known_best()
+        runs = own.state.runs
         values = feasible_values(self.outcomes(own), self.sign, self.limits)
         values = values.masked_fill(runs.lacking(range(len(self.outputs))), -math.inf)
         return torch.cat([runs.X, point]), torch.cat([values, value])
@@ -85,13 +87,16 @@ class _Problem:
 
 class _Search:
     def __init__(self, problem: _Problem, request: Request) -> None:
-        self.problem, self.request, self.runs = problem, request, request.runs.of(problem.outputs[:1])
+        self.problem = problem
+        self.request = request
+        self.runs = request.runs.of(problem.outputs[:1])
 
     @lazy
     def space(self) -> Space:
         """With its bounds drawn in from the faces that are known."""
         space = self.request.space
-        box, gap = space.bounds.clone(), CLEARANCE * space.width * ~space.levels.flags(space.bounds)
+        box = space.bounds.clone()
+        gap = CLEARANCE * space.width * ~space.levels.flags(space.bounds)
         faces = (each.known.fixed for each in self.problem.exact if len(each.known.fixed) == 1)
         for column, at in (item for face in faces for item in face.items()):
             if abs(at - box[0, column]) < gap[column]:
@@ -102,7 +107,8 @@ class _Search:
 
     def _is_wasted(self, X: Tensor, under_way: Tensor, gap: float = APART, may_repeat: bool = False) -> Tensor:
         """`m` flags. `under_way` are the runs of this batch so far, to which those that are pending are added."""
-        request, space = self.request, self.request.space
+        request = self.request
+        space = self.request.space
         wasted = space.are_near(X, request.failed, LEAST_GAP)
         if not may_repeat:
             wasted |= space.are_near(X, self.runs.X) | space.are_near(X, torch.cat([request.pending, under_way]), gap)
@@ -112,18 +118,21 @@ class _Search:
 
     def globally(self, X: Tensor) -> Tensor:
         """`X` and more, by expected improvement."""
-        problem, request = self.problem, self.request
+        problem = self.problem
+        request = self.request
         own = request.model.at_places(problem.outputs)
         points, values = problem.candidates(own)
         spreads = problem.outcomes(own).std(0).nan_to_num(0.0)
         spreads = spreads.where(spreads > 0, own.state.runs.Y.nan_to_num(0.0).abs().amax(0).clamp_min(1e-100))
         improvement = Improvement(own.state, own.state.process(), problem.sign, problem.limits, spreads, values.max())
-        centre, new = points[values.argmax()], torch.cat([request.pending, X])
+        centre = points[values.argmax()]
+        new = torch.cat([request.pending, X])
         may_repeat = bool(own.state.new_noise().any()) and len(self.space.levels) == X.shape[1]
         for seed in range(request.seed, request.seed + request.n - len(X)):
             improvement = improvement.believing(new)
             is_wasted = partial(self._is_wasted, under_way=X, may_repeat=may_repeat)
-            X = torch.cat([X, new := most_improving(improvement, self.space, centre, is_wasted, seed)])
+            new = most_improving(improvement, self.space, centre, is_wasted, seed)
+            X = torch.cat([X, new])
         return X
 
     @property
@@ -132,13 +141,18 @@ class _Search:
         if len(self.problem.outputs) > 1 or self.runs.values.isnan().all():
             return False
         slopes = self.runs.slopes[(self.problem.sign * self.runs.values).nan_to_num(-math.inf).argmax()]
-        return bool((continuous := ~self.space.levels.flags(slopes)).any() and not slopes[continuous].isnan().any())
+        continuous = ~self.space.levels.flags(slopes)
+        return bool(continuous.any() and not slopes[continuous].isnan().any())
 
     def locally(self) -> Tensor:
         """Steps from the best run, among the runs that share its levels."""
-        request, runs, sign = self.request, self.runs, self.problem.sign
-        free, best = ~self.space.levels.flags(runs.X), runs.X[(sign * runs.values).nan_to_num(-math.inf).argmax()]
-        runs, width = runs.at(~runs.values.isnan() & (best == runs.X)[:, ~free].all(1)), request.space.width[free]
+        request = self.request
+        runs = self.runs
+        sign = self.problem.sign
+        free = ~self.space.levels.flags(runs.X)
+        best = runs.X[(sign * runs.values).nan_to_num(-math.inf).argmax()]
+        runs = runs.at(~runs.values.isnan() & (best == runs.X)[:, ~free].all(1))
+        width = request.space.width[free]
         is_noisy = math.isnan(request.start.at_places(self.problem.outputs).state.data.new_variance)
         variance = runs.variance[:, 0].masked_fill((runs.variance[:, 0] == 0) & is_noisy, math.nan)
         scaled = runs.X[:, free] / width, -sign * runs.values, -sign * runs.slopes[:, free] * width, variance
@@ -151,7 +165,8 @@ class _Search:
 
     def filling(self, X: Tensor) -> Tensor:
         """`X` and more, from one sequence that fills the box."""
-        request, used = self.request, len(self.request.taken) + len(X)
+        request = self.request
+        used = len(self.request.taken) + len(X)
         spare = self.space.candidates(1024 + used + request.n, request.first_seed).roll(-used, 0)
         return torch.cat([X, spare[~self._is_wasted(spare, X, LEAST_GAP)]])[: request.n]
 
@@ -179,7 +194,8 @@ class Optimum(Goal):
             raise TypeError(
                 f'constraints is {constraints!r}. Give a dict by output, such as {{"stress": (None, 250)}}.'
             )
-        self.output, self.maximize = output, as_flag(maximize, "maximize")
+        self.output = output
+        self.maximize = as_flag(maximize, "maximize")
         self.constraints = {key: as_limits(pair, f"constraints[{key!r}]") for key, pair in (constraints or {}).items()}
 
     def __repr__(self) -> str:
@@ -193,9 +209,11 @@ class Optimum(Goal):
         return _Problem(model, outputs, limits, 1.0 if self.maximize else -1.0)
 
     def choose(self, request: Request) -> Tensor:
-        problem, X = self._problem(request.start), request.pending[:0]
+        problem = self._problem(request.start)
+        X = request.pending[:0]
         search = _Search(problem, request.needing(problem.outputs))
-        made, dim = int((~search.runs.values.isnan()).sum()), X.shape[1]
+        made = int((~search.runs.values.isnan()).sum())
+        dim = X.shape[1]
         is_local = search.has_slopes and dim > FEW_INPUTS
         has_started = is_local or made >= min(dim + 2, MOST_FIRST_RUNS)
         if is_local or (has_started and search.has_slopes and (made // request.n) % 2):

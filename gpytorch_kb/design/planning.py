@@ -36,7 +36,8 @@ def _guesses(problem: Problem, seed: int) -> Member:
     usual = 0.5 * dim**0.5 * (problem.box[1] - problem.box[0])
     member = Member(problem.box, Multiquadric(usual * (LENGTHSCALE_SCATTER * lengths).exp()), Variance.start(problem))
     stretch = problem.log_ratios * (problem.limits == 0) + STRETCH_SCATTER * stretches * ~problem.logged
-    stretch, growths = stretch * ~problem.is_category, growths * ~problem.is_category
+    stretch = stretch * ~problem.is_category
+    growths = growths * ~problem.is_category
     member = member.with_parts(Stretch(stretch), Growth(GROWTH_SCATTER * growths), Limits.start(problem, member))
     if problem.has_faces and not any(boundary.wrt for boundary in problem.data.layout.given):
         return replace(member, departure=Departure.starting_at(problem, APPROACH))
@@ -45,7 +46,8 @@ def _guesses(problem: Problem, seed: int) -> Member:
 
 def _guessed(state: State, seed: int) -> Process:
     """Given where the runs are, and not what they gave."""
-    data, rows = state.data, state.data.observations
+    data = state.data
+    rows = state.data.observations
     layout = Layout([KnownBoundary(b.fixed, 0.0, b.wrt) for b in data.layout.boundaries])
     blank = TrainingData.at_scales(data.runs, layout, "constant", data.scales, None, data.new_variance)
     process = Conditioned.before_any_row(_guesses(state.groups[0].problem, seed), blank).process
@@ -57,7 +59,8 @@ def planning_process(source: State | StockGP, seed: int) -> Process:
     """A batch of guesses, until the default fit has enough rows to be believed."""
     if not isinstance(source, State) or source.output_shape or source.fantasies:
         return source.process()
-    stored, rows = source.groups[0].stored, source.data.observations
+    stored = source.groups[0].stored
+    rows = source.data.observations
     is_believed = stored.is_fitted and (rows.source < 0).sum() >= 2 * source.runs.X.shape[1] + 2
     if is_believed or not stored.options.learnt.shape or len(rows) >= MOST_GUESSED_ROWS:
         return source.process()

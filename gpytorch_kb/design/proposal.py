@@ -77,10 +77,13 @@ def propose(
     """
     if not isinstance(model, KnownBoundaryGP) or model.state.fantasies:
         raise TypeError("propose takes a KnownBoundaryGP that is not a fantasy. For another model, use v_optimal.")
-    found, goal = describe(model), as_goal(goal, model)
+    found = describe(model)
+    goal = as_goal(goal, model)
     pending = found.X[:0] if pending is None else found.points(pending, "pending")
     failed = found.X[:0] if failed is None else found.points(failed, "failed")
     is_given = (torch.cdist(found.failed, failed, p=1) == 0).any(1)
-    failed, n = torch.cat([found.failed[~is_given], failed]), as_count(n, "n", least=0)
-    seed, fitted = as_count(seed, "seed", least=0), partial(_fitted, model)
+    failed = torch.cat([found.failed[~is_given], failed])
+    n = as_count(n, "n", least=0)
+    seed = as_count(seed, "seed", least=0)
+    fitted = partial(_fitted, model)
     return answer(goal, Request(n, pending, failed, seed, model, model.state.runs, fitted)) if n else found.X[:0]

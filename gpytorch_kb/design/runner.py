@@ -30,7 +30,8 @@ class Shape(NamedTuple):
 
 
 def _read(result: Any, dim: int, shape: Shape) -> Entry:
-    (names, count, output_names), is_pair = shape, isinstance(result, tuple | list) and len(result) == 2
+    (names, count, output_names) = shape
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
     is_pair = is_pair and not (count == 2 and all(np.prod(np.shape(part)) == 1 for part in result))
     value, slopes = result if is_pair else (result, None)
     if isinstance(value, Mapping) and not output_names:
@@ -103,7 +104,8 @@ class Runner:
         for future in self._under_way:  # as_completed waits for ever on a future that a pool's shutdown cancelled.
             future.add_done_callback(ended.put)
         while self._under_way:
-            entry = self._under_way[future := ended.get()]
+            future = ended.get()
+            entry = self._under_way[future]
             fault = CancelledError("The executor cancelled a run.") if future.cancelled() else future.exception()
             outcome = future.result() if fault is None else _blame(fault)
             if "value" in outcome:
@@ -140,7 +142,8 @@ class Runner:
     def _run_round(self, entries: list[Entry], retries: list[Entry]) -> None:
         submit: Callable[..., Future] = _submit_here if self.executor is None else self.executor.submit
         first_tries = [entry for entry in entries if "round" not in entry]
-        batch, deaths = uuid.uuid4().hex, []
+        batch = uuid.uuid4().hex
+        deaths = []
         try:
             self.ledger.begin(entries)
             for entry in entries:

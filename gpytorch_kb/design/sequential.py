@@ -29,7 +29,9 @@ class _Start:
     """The starting model. Nothing else in the loop knows a model's internals."""
 
     def __init__(self, model: KnownBoundaryGP) -> None:
-        self.model, self.state, self.probes = model, model.state, model.state.data.samples.probes
+        self.model = model
+        self.state = model.state
+        self.probes = model.state.data.samples.probes
         runs = self.state.runs
         has_slopes = runs.gradients is not None or not self.state.output_shape  # As checkpoints have them.
         slopes = [runs.all_gradients.flatten() if has_slopes else runs.X.new_empty(0)]
@@ -70,9 +72,12 @@ class _Start:
 
     def propose(self, goal: Goal, seed: int, ledger: Ledger, count: int) -> Tensor:
         """The next `count` inputs. One that failed again on a retry counts twice, since that is no accident."""
-        finished, failed, runs = ledger.having("value"), self._failed(ledger), self.state.runs
+        finished = ledger.having("value")
+        failed = self._failed(ledger)
+        runs = self.state.runs
         again = failed[[entry.get("strikes", 0) > 0 for entry in ledger.having("failure")]]
-        failed, runs = torch.cat([runs.failed, failed, again]), runs.plus(self._runs(finished)) if finished else runs
+        failed = torch.cat([runs.failed, failed, again])
+        runs = runs.plus(self._runs(finished)) if finished else runs
         return answer(
             goal, Request(count, failed[:0], failed, seed, self.model, runs, partial(self.quick_refit, finished))
         )
@@ -151,9 +156,12 @@ def sequential_design(
     if mc_points is not None and goal != "emulate":
         raise ValueError(f'mc_points is for goal="emulate", not {goal!r}. Leave it out.')
     goal = as_goal(goal, model) if mc_points is None else Emulate(describe(model).points(mc_points, "mc_points"))
-    n, batch_size = as_count(n, "n", least=0), as_count(batch_size, "batch_size")
-    start, shape = _Start(model), Shape(model.input_names, sum(model.state.output_shape), model.output_names)
-    seed, retries = as_count(seed, "seed", least=0), as_count(retries, "retries", least=0)
+    n = as_count(n, "n", least=0)
+    batch_size = as_count(batch_size, "batch_size")
+    start = _Start(model)
+    shape = Shape(model.input_names, sum(model.state.output_shape), model.output_names)
+    seed = as_count(seed, "seed", least=0)
+    retries = as_count(retries, "retries", least=0)
     ledger = Ledger(start.numbers, model.input_names, model.state.spec.levels, model.boundaries, start.probes, retries)
     with (
         ledger.kept_in(checkpoint),

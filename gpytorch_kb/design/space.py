@@ -83,7 +83,8 @@ class Space:
         """Without the region in which these runs show that the simulator crashes."""
         if not len(failed):
             return self
-        problem, finished = state.groups[0].problem, runs.X[~runs.lacking_all]
+        problem = state.groups[0].problem
+        finished = runs.X[~runs.lacking_all]
 
         def features(X: Tensor) -> Tensor:
             unit = problem.to_unit(X.maximum(problem.box[0]))[:, ~problem.is_category]
@@ -123,7 +124,8 @@ class Space:
         self, loss: Callable[[Tensor], Tensor], start: Tensor, evaluations: int, tolerance: float, apart: bool = False
     ) -> Tensor:
         """As `refine`. A category stays as it is, and an ordered input ends on its nearest level."""
-        found, stages = start, [self.levels.categories.flags(start)]
+        found = start
+        stages = [self.levels.categories.flags(start)]
         if len(self.levels) > len(self.levels.categories):  # The other inputs then adjust to the rounding.
             stages.append(self.levels.flags(start))
         for held in (own for own in stages if not own.all()):
@@ -134,7 +136,8 @@ class Space:
         """The points that differ from one of these by another category, or by one step of an ordered input."""
         found = [X[:0]]
         for column, choice in self.levels.items():
-            numbers, places = choice.numbers(X), choice.places(X[:, column])
+            numbers = choice.numbers(X)
+            places = choice.places(X[:, column])
             for step in (-1, 1) if choice.is_ordered else range(1, len(numbers)):
                 moved = (places + step).clamp(0, len(numbers) - 1) if choice.is_ordered else places - step
                 found.append(X.index_copy(1, places.new_tensor([column]), numbers[moved, None]))

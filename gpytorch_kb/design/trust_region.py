@@ -29,11 +29,13 @@ def _distance(steps: Tensor) -> Tensor:
 
 def _radius(X: Tensor, values: Tensor) -> float:
     """It follows from the runs in order, so a resumed search has the same."""
-    radius, best = FIRST_RADIUS, 0
+    radius = FIRST_RADIUS
+    best = 0
     for run in range(1, len(X)):
         step = _distance(X[run] - X[best]).item()
         if values[run] < values[best]:
-            radius, best = min(max(2 * step, radius / 2), 0.5), run
+            radius = min(max(2 * step, radius / 2), 0.5)
+            best = run
         elif step <= 1.001 * radius:
             radius = max(step / 2, radius / 10)
     return radius
@@ -45,17 +47,21 @@ def _local_model(X: Tensor, values: Tensor, slopes: Tensor, variance: Tensor) ->
     box = X.new_tensor([[-1.0], [1.0]]).expand(2, X.shape[1]) * X.abs().max().clamp_min(1)
     runs = Runs(X, values[:, None], variance[:, None], slopes[:, None])
     build = partial(build_group, runs, new_variance=variance.mean().item(), bounds=box, kernel=Multiquadric.saved_as)
-    group, lengths = build(lengthscale=1.0), X.shape[1] ** 0.5 * 2 ** torch.arange(-1, 7).to(X)
-    likelihood, (member,) = Likelihood(group.data.observations, group.data), group.stored.read()
+    group = build(lengthscale=1.0)
+    lengths = X.shape[1] ** 0.5 * 2 ** torch.arange(-1, 7).to(X)
+    likelihood = Likelihood(group.data.observations, group.data)
+    (member,) = group.stored.read()
     fits = [likelihood.profiled(member.with_parts(member.kernel.shortened(length))) for length in lengths]
     return build(lengthscale=lengths[torch.stack(fits).argmax()]).fitted_alone().ensemble().process
 
 
 def local_steps(X: Tensor, values: Tensor, slopes: Tensor, variance: Tensor, box: Tensor, count: int) -> Tensor:
     """Up to `count` points within the box, of which the later use other radii. None once the search has settled."""
-    best, radius = values.argmin(), _radius(X, values)
+    best = values.argmin()
+    radius = _radius(X, values)
     distances, near = _distance(X - X[best]).sort()
-    near, unit = near[:NEAREST], max(radius, distances[:NEAREST].max().item() / 2)
+    near = near[:NEAREST]
+    unit = max(radius, distances[:NEAREST].max().item() / 2)
     if radius < LEAST_RADIUS or not slopes[best].any():
         return X[:0]
     process = _local_model((X[near] - X[best]) / unit, values[near] - values[best], slopes[near] * unit, variance[near])

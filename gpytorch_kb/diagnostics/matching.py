@@ -39,7 +39,8 @@ def implausibility(
         tensor([0., 4.], dtype=torch.float64)
     """
     outputs = Outputs(model)
-    (mean, variance), targets = outputs.predict(X), outputs.in_order(observed, "observed")
+    (mean, variance) = outputs.predict(X)
+    targets = outputs.in_order(observed, "observed")
     if simulator_noise:
         variance = variance + outputs.noise(X)
     for name, own in {

@@ -135,7 +135,8 @@ class Report:
 
     def _overconfidence(self) -> str:
         """How the intervals are too narrow, if they are: overall, in the tails, or in some region."""
-        count, covered = len(self.observed), self._covered
+        count = len(self.observed)
+        covered = self._covered
         # Errors at nearby points are correlated, so a shortfall must be large as well as significant.
         if self.coverage < 0.88 and stats.binom.cdf(int(covered.sum()), count, 0.95) < 0.02:
             return "too many outputs miss their intervals"
@@ -144,7 +145,8 @@ class Report:
             return f"{gross} of the {count} errors {'is' if gross == 1 else 'are'} over {GROSS:g} standard deviations"
         hits = {region: int(covered[points].sum()) for region, points in self._fifths()}
         if hits:
-            worst, size = min(hits, key=hits.__getitem__), count // 5
+            worst = min(hits, key=hits.__getitem__)
+            size = count // 5
             if hits[worst] < REGION_COVERAGE * size and stats.binom.cdf(hits[worst], size, 0.95) < 0.01 / len(hits):
                 return f"of the fifth of the points with {worst}, only {hits[worst] / size:.0%} are covered"
         return ""
@@ -152,7 +154,8 @@ class Report:
     @property
     def verdict(self) -> str:
         """What the marginal errors say about the intervals, in a sentence."""
-        count, z = len(self.observed), self.standardized_errors[self._uncertain]
+        count = len(self.observed)
+        z = self.standardized_errors[self._uncertain]
         if fault := self._overconfidence():
             return f"Overconfident: {fault}. Add runs where the errors are largest."
         if count >= 8 and self.rmse > 0.7 * self.observed.std(correction=0) > self._round_off**0.5:

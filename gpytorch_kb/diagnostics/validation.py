@@ -58,12 +58,15 @@ def validate(model: Any, X: ArrayLike, y: ArrayLike, variance: ArrayLike = None)
         raise ValueError("X is empty. Give at least one held-out run, or use leave_one_out.")
     inputs = _by_label(X, found.names)
     is_ours = isinstance(model, KnownBoundaryGP)
-    marginal, first, own_noise = found.predict(X), slice(MOST_JOINT_POINTS), found.source.noise_at(X).t()
+    marginal = found.predict(X)
+    first = slice(MOST_JOINT_POINTS)
+    own_noise = found.source.noise_at(X).t()
     if is_ours:  # Away from the runs, the variance already allows for noise that was taken for structure.
         own_noise = own_noise + (model.state.possible_noise() - marginal.variance).relu()
     if found.several:
         table = model.state.read(Tables(X, y, own_noise if variance is None else variance))
-        dof, ends = marginal.degrees_of_freedom, _ends(model, X, table.variance)
+        dof = marginal.degrees_of_freedom
+        ends = _ends(model, X, table.variance)
         return Reports(table.Y, marginal.mean, marginal.variance, table.variance, dof, model.output_names, inputs, ends)
     y = as_values(y, "y", len(X)).to(X)
     noise = as_variances(own_noise if variance is None else variance, "variance", len(X)).to(X)
@@ -95,8 +98,10 @@ def leave_one_out(model: KnownBoundaryGP) -> Any:
         raise TypeError(
             "leave_one_out takes a KnownBoundaryGP that is not a fantasy. For others, use BoTorch's loo_cv."
         )
-    (state := model.state).trained_process()
-    runs, Y = state.runs, state.runs.Y
+    state = model.state
+    state.trained_process()
+    runs = state.runs
+    Y = state.runs.Y
     if (valued := ~Y.isnan()).sum(0).min() < 2:
         raise ValueError(_TOO_FEW)
     found = Y.new_empty(2, *Y.shape)
@@ -109,7 +114,8 @@ def leave_one_out(model: KnownBoundaryGP) -> Any:
     found[0] = found[0].clamp(*state.output_bounds())
     # A run on a boundary gives no row, and is still known without one.
     if (still_known := (found[0].isnan() & valued).any(1)).any():
-        known, own = model.predict(runs.X[still_known]), found[:, still_known]
+        known = model.predict(runs.X[still_known])
+        own = found[:, still_known]
         found[:, still_known] = torch.stack([known.mean, known.variance]).view_as(own).where(own[0].isnan(), own)
     dof = max(state.degrees_of_freedom() - 1, 3)
     if state.output_shape:

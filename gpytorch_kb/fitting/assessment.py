@@ -71,20 +71,24 @@ def conditioned_on(search: Search, member: Member) -> Conditioned:
 
 def _ratios_and_counts(search: Search, conditioned: Conditioned) -> tuple[Tensor, Tensor]:
     """Each member's estimated variance over its present one, and the rows that its shape rests on."""
-    batch, likelihood = conditioned.member, search.likelihood
-    squares, counts = conditioned.latent.squares(), conditioned.latent.degrees_of_freedom
+    batch = conditioned.member
+    likelihood = search.likelihood
+    squares = conditioned.latent.squares()
+    counts = conditioned.latent.degrees_of_freedom
     shows_more_noise = likelihood.has_replicates or len(likelihood.data.noise_on_boundaries[0])
     if likelihood.samples is not None or batch.kernel.rank or shows_more_noise:
         steering, variance = likelihood.terms(batch)  # Its rows are not just those that the member is given.
         least = squares * steering.size / counts if batch.kernel.rank else torch.zeros_like(squares)
-        squares, counts = (steering.squares / variance).maximum(least), steering.size
+        squares = (steering.squares / variance).maximum(least)
+        counts = steering.size
     floor = (RESOLUTION * likelihood.data.scales.spread) ** 2 / batch.outputscale
     ratios = estimated_ratio(squares, counts) + floor if search.is_profiled else torch.ones_like(squares)
     return ratios, (counts - likelihood.rows.repeats.sum()).expand_as(ratios)
 
 
 def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
-    rows, spread = search.likelihood.rows, search.problem.data.scales.spread
+    rows = search.likelihood.rows
+    spread = search.problem.data.scales.spread
     conditioned = conditioned_on(search, stacked([own.member for own in found]))
     ratios, counts = _ratios_and_counts(search, conditioned)
     each = list(zip((own.member for own in found), counts.reshape(-1).tolist(), strict=True))
@@ -108,7 +112,8 @@ def _assessed_batch(search: Search, found: Sequence[Found]) -> list[Candidate]:
 
 def assessed(search: Search, found: Sequence[Found]) -> list[Candidate]:
     """One that overflows keeps an infinite risk."""
-    candidates, everyone = [Candidate(*own) for own in found], range(len(found))
+    candidates = [Candidate(*own) for own in found]
+    everyone = range(len(found))
 
     def assess(places: list[int]) -> Tensor:
         for place, candidate in zip(places, _assessed_batch(search, [found[place] for place in places]), strict=True):
@@ -121,7 +126,8 @@ def assessed(search: Search, found: Sequence[Found]) -> list[Candidate]:
 
 def checked_by_runs(search: Search, candidate: Candidate) -> Candidate:
     """With a variance that leaving out whole runs bears out. Very many slopes can fit well while the values do not."""
-    rows, member = search.likelihood.rows, candidate.member
+    rows = search.likelihood.rows
+    member = candidate.member
     if not (math.isfinite(candidate.risk) and rows.run_values.sum() > 2):
         return candidate
     optimism = member.calibration.variance_factor
@@ -187,7 +193,8 @@ def _round_off(member: Member, data: TrainingData) -> float:
 
 def with_least_error(candidates: Sequence[Candidate], data: TrainingData, rows: float) -> list[Member]:
     """However well a handful of rows fit, they cannot support an error below the spread over their number."""
-    spread, members = data.scales.spread, [candidate.member for candidate in candidates]
+    spread = data.scales.spread
+    members = [candidate.member for candidate in candidates]
     risk = sum(candidate.member.weight * candidate.risk for candidate in candidates)
     fading = math.exp(min(0, data.boundaries.dim + tuning.FLOOR_ROWS - rows) / tuning.FLOOR_FADING_ROWS)
     factor = min((spread / rows) ** 2 * fading / risk, 1e12)

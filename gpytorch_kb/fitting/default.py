@@ -39,7 +39,8 @@ from gpytorch_kb.members.problem import Problem
 def _subsets(rows: Observations) -> list[Observations]:
     """Growing random subsets of the points, then all of them."""
     dim = rows.boundaries.dim if rows.span is None else rows.span.shape[1]
-    subsets, size = [], max(tuning.SCREENING_ROWS, tuning.SCREENING_ROWS_PER_INPUT * dim)
+    subsets = []
+    size = max(tuning.SCREENING_ROWS, tuning.SCREENING_ROWS_PER_INPUT * dim)
     while tuning.WORTHWHILE_SUBSET * size < rows.reduced_size:
         point = rows.points.unique(dim=0, return_inverse=True)[1]
         luck = torch.from_numpy(np.random.default_rng(0).random(len(rows))).to(point.device)[point % len(rows)]
@@ -58,7 +59,10 @@ class _Fit:
 
     def __init__(self, problem: Problem, given: Member, loudness: Loudness | None = None) -> None:
         self.loudness = loudness
-        self.problem, self.data, self.learnt, self.given = problem, problem.data, problem.learnt, given
+        self.problem = problem
+        self.data = problem.data
+        self.learnt = problem.learnt
+        self.given = given
         self.announced = [RunNoise] if math.isnan(self.data.new_variance) else []
         self.budget = tuning.STATIONARY
         if self.learnt.shape:
@@ -97,7 +101,8 @@ class _Fit:
         self, search: Search, members: Sequence[Member], budget: tuning.Budget, twins: Sequence[Member] = ()
     ) -> list[Candidate]:
         """Improve the members and assess them. If the twins of the first show noise, do that again with it."""
-        count, most = len(members), tuning.SURVIVORS if self.problem.options.average else tuning.RIVALS
+        count = len(members)
+        most = tuning.SURVIVORS if self.problem.options.average else tuning.RIVALS
 
         def promising(found: list[Found]) -> list[int]:
             best = list(range(count))
@@ -156,7 +161,8 @@ class _Fit:
         tried += self._polynomials(search, min(tried, key=lambda candidate: candidate.score))
         kept = self.kept(tried, self.data.fitted_observations)
         for rows in later:
-            members, are_few = [own.member for own in kept], rows.reduced_size < tuning.MANY_ROWS
+            members = [own.member for own in kept]
+            are_few = rows.reduced_size < tuning.MANY_ROWS
             twins = self.twins(members[0], kept[0].left_out) if are_few else []
             budget = tuning.MORE_ROWS if are_few else tuning.MANY_MORE_ROWS
             kept = self.kept(self.contest(self.search(rows), members, budget, twins), rows)
@@ -203,10 +209,12 @@ class _Fit:
         if present is None:
             found, others = self.afresh()
         else:
-            found, others = self.adjusted([own for own in present if not own.distrust]), list(present)
+            found = self.adjusted([own for own in present if not own.distrust])
+            others = list(present)
         if self.learnt.shape and self.data.trusted is not self.data:
             found = self._with_distrust(found, present)
-        kept, search = self.kept(found, rows), self.search(rows)
+        kept = self.kept(found, rows)
+        search = self.search(rows)
         if not math.isfinite(kept[0].risk):
             raise FloatingPointError("No GP could be fitted to these data. Check them for extreme values.")
         if jackknife.can_refit(search, kept[0]):
@@ -270,7 +278,8 @@ def estimate(
 ) -> tuple[TrainingData, list[Member]]:
     """The data, marked with any noise that the fit found, and the members of the average, best first."""
     adjusted = present if warm and _can_be_adjusted(present, data) else None
-    problem = Problem(data := _with_least_noise(data, options, adjusted), options)
+    data = _with_least_noise(data, options, adjusted)
+    problem = Problem(data, options)
     fit = _Fit(problem, present[0])
     is_flat = scarce.nothing_varies(data) and data.trend.degree >= 0 and not problem.has_stated_noise
     if is_flat and options.learnt.outputscale:

@@ -35,7 +35,8 @@ def _fragility(leader: Candidate, refits: Sequence[Candidate]) -> float:
 
 def can_refit(search: Search, leader: Candidate) -> bool:
     """Outputs that share their members already mix several fits, and many slopes are checked on whole runs instead."""
-    rows, problem = search.likelihood.rows, search.problem
+    rows = search.likelihood.rows
+    problem = search.problem
     if not (problem.learnt.shape and problem.options.average) or problem.options.is_shared:
         return False
     has_many_slopes = problem.has_many_slopes or rows.span is not None or leader.member.kernel.rank > 0

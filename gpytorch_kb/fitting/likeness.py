@@ -39,7 +39,8 @@ def spread_over(count: int, most: int) -> np.ndarray:
 def representatives(Y: Tensor) -> list[int]:
     """The outputs nearest the centres of some clusters, among those that vary and are well observed."""
     some = spread_over(Y.shape[1], MOST_COMPARED)
-    shapes, counts = _standardized(Y[:, some]).cpu().numpy(), (~Y[:, some].isnan()).sum(0).cpu().numpy()
+    shapes = _standardized(Y[:, some]).cpu().numpy()
+    counts = (~Y[:, some].isnan()).sum(0).cpu().numpy()
     usable = shapes.any(1) & (counts >= 0.9 * np.median(counts))
     distinct, first = np.unique(shapes[usable].round(6), axis=0, return_index=True)
     if len(distinct) <= tuning.REPRESENTATIVES:

@@ -73,7 +73,9 @@ def regression(evidence: NoiseEvidence, terms: Tensor, blocks: Tensor, usual: Te
         blocks: A whole number for each of those.
         usual: The variance of each one's coefficient, before the evidence adjusts it for its whole block.
     """
-    coefficients, factors, dispersion = torch.zeros_like(terms[0]), torch.ones_like(usual), terms.new_ones(())
+    coefficients = torch.zeros_like(terms[0])
+    factors = torch.ones_like(usual)
+    dispersion = terms.new_ones(())
     coefficients[-1] = start = evidence.pooled_variance().log()
     centre = torch.zeros_like(coefficients).index_fill(0, blocks.new_tensor([len(usual)]), start)
 

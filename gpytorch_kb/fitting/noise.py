@@ -26,7 +26,8 @@ FIRST_SHARE_OF_ERROR = 0.01
 
 def twins(problem: Problem, exact: Member, left_out: float) -> list[Member]:
     """With each kind of noise that is in doubt added in turn: in the gradients, the samples, and the values."""
-    found, rows = [exact], problem.data.fitted_observations
+    found = [exact]
+    rows = problem.data.fitted_observations
     for kind in NOISES:
         is_open = kind.is_doubted(problem.options) and getattr(exact, kind.slot) is None
         if is_open and kind.affects(rows).sum() >= tuning.LEAST_NOISY_ROWS:
@@ -63,10 +64,12 @@ def _absorbs_noise(exact: Sequence[Candidate]) -> bool:
 
 def noticed(search: Search, exact: Sequence[Candidate], noisy: Sequence[Candidate]) -> Candidate | None:
     """The best of the `twins` of the first exact candidate, if its noise is plain."""
-    best, before = exact[0], exact[0].member
+    best = exact[0]
+    before = exact[0].member
     for twin in noisy:
         (noise,) = [own for own in twin.member.noises if getattr(before, own.slot) is None]
-        before, gain = twin.member, best.loss - twin.loss
+        before = twin.member
+        gain = best.loss - twin.loss
         is_in_values = isinstance(noise, RunNoise)
         least_gain = -tuning.NOISE_GAIN if is_in_values and _absorbs_noise([best]) else tuning.NOISE_GAIN
         if not gain > least_gain or (isinstance(noise, RunNoise) and _is_refuted(search, noise, exact)):
@@ -93,7 +96,8 @@ def _stationary_fit(data: TrainingData, noise: RunNoise, is_learnt: bool) -> Fou
 @torch.no_grad()
 def _could_be_noise(gap: float, data: TrainingData) -> bool:
     """Whether the runs off the boundaries, taken alone, allow a noise that could make such a gap."""
-    runs, width = data.runs, data.scales.width
+    runs = data.runs
+    width = data.scales.width
     away = ~runs.values.isnan()
     for boundary in data.layout.boundaries:
         away &= boundary.offset(runs.X, width) > 0

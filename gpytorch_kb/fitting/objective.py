@@ -57,7 +57,8 @@ class _Recalled:
     """A trend's function, which every step of a fit asks at the same points."""
 
     def __init__(self, function: Function) -> None:
-        self.function, self.found = function, dict[tuple[bytes, torch.Size, Wrt], Tensor]()
+        self.function = function
+        self.found = dict[tuple[bytes, torch.Size, Wrt], Tensor]()
 
     def __call__(self, x: Tensor, wrt: Wrt) -> Tensor:
         if (key := (x.cpu().numpy().tobytes(), x.shape, wrt)) not in self.found:
@@ -70,8 +71,11 @@ def _along_main_directions(
 ) -> tuple[Rows, Tensor, Tensor]:
     """Only the slopes along them steer a fit. The others are nearly zero, and so many that they would swamp it."""
     *dense, last = rows
-    first, count, own = sum(segment.size for segment in dense), len(last.points), across(last.wrt)
-    steps, slopes = kernel.steps(width, own), columns[..., first:, :].unflatten(-2, (len(own), count))
+    first = sum(segment.size for segment in dense)
+    count = len(last.points)
+    own = across(last.wrt)
+    steps = kernel.steps(width, own)
+    slopes = columns[..., first:, :].unflatten(-2, (len(own), count))
     along = torch.einsum("...cr,...cnq->...rnq", steps, slopes).flatten(-3, -2)
     per_width = noise[..., first : first + count] * width[own[0]] ** 2
     noise = torch.cat([noise[..., :first], per_width.tile(kernel.rank)], -1)
@@ -82,12 +86,14 @@ class Likelihood:
     """The density of some rows as a function of a member, or of a batch. It calls the user's functions once."""
 
     def __init__(self, rows: Observations, data: TrainingData) -> None:
-        self.rows, self.data = rows, data
+        self.rows = rows
+        self.data = data
         self.segments = rows.segments(tuning.TILE) if len(rows) > tuning.TILE else rows.rows
         self._row_weights = (rows.floor[:1] / rows.floor)[:, None]
         self._trend = None if isinstance(data.trend.known, Tensor) else _Recalled(data.trend.known)
         sampled = rows.source >= 0
-        self._has_runs, self.has_replicates = not sampled.all(), bool(rows.repeats.any())
+        self._has_runs = not sampled.all()
+        self.has_replicates = bool(rows.repeats.any())
         self.samples = Likelihood(rows[sampled], data) if sampled.any() and self._has_runs else None
         self._samples_weight = min(
             1.0, tuning.SAMPLES_WORTH * max(len(data.runs.points), 10) / max(int(sampled.sum()), 1)
@@ -115,7 +121,9 @@ class Likelihood:
             rows, columns, noise = _along_main_directions(member.kernel, width, rows, columns, noise)
         elif reduced := reduction(prior, rows, member.span(self.rows), None):
             inside, outside = reduced.split(columns.mT)
-            rows, columns, noise = reduced.rows, inside.mT, reduced.noise(noise)
+            rows = reduced.rows
+            columns = inside.mT
+            noise = reduced.noise(noise)
             log_determinant, count = reduced.other_terms()
             rest = Terms(outside[..., 0, :].square().sum(-1), log_determinant, torch.as_tensor(count))
         else:
@@ -137,7 +145,8 @@ class Likelihood:
 
     def _within_sites(self, noise: Tensor) -> Terms:
         """The replicates' scatter about their means, whose `noise` is over the outputscale."""
-        of_runs, repeats = noise * (1 + self.rows.repeats), self.rows.repeats
+        of_runs = noise * (1 + self.rows.repeats)
+        repeats = self.rows.repeats
         return Terms((self.rows.scatter / of_runs).sum(-1), of_runs.log() @ repeats, repeats.sum())
 
     def terms(

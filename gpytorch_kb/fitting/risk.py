@@ -23,7 +23,8 @@ class AtProbes(NamedTuple):
 
 def at_probes(conditioned: Conditioned, probes: Rows, factor: Tensor) -> AtProbes:
     """`factor` is the `...` factor on its variances."""
-    moments, member = conditioned.process.at(probes), conditioned.member
+    moments = conditioned.process.at(probes)
+    member = conditioned.member
     if isinstance(moments, MappedMoments) and member.transform is not None:
         conditioned = conditioned.with_member(member.with_parts(member.transform.calibrated(moments, factor)))
         moments = moments.under(conditioned.output)

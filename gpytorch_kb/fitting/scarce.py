@@ -31,7 +31,8 @@ def has_too_few_rows(data: TrainingData) -> bool:
 
 def without_variation(start: Member, problem: Problem) -> Member:
     """Nothing shows how much the simulator may vary elsewhere, so the intervals are in effect unbounded."""
-    scales, count = problem.data.scales, len(problem.data.observations)
+    scales = problem.data.scales
+    count = len(problem.data.observations)
     if count > 1:
         warnings.warn(
             f"All {count} runs gave {scales.level:g}, so nothing shows how much the simulator varies, and the "
@@ -47,7 +48,9 @@ def without_variation(start: Member, problem: Problem) -> Member:
 
 def _least_variance(member: Member, data: TrainingData) -> float:
     """The largest that the output's spread, the boundaries' values or the few rows call for."""
-    variance, prior, rows = data.scales.spread**2, member.prior(data), data.fitted_observations
+    variance = data.scales.spread**2
+    prior = member.prior(data)
+    rows = data.fitted_observations
     if not member.is_plain:
         return variance
     variance = max(variance, data.samples.variance(prior))

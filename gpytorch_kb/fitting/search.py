@@ -80,7 +80,8 @@ class Search:
                 alone = [[place] for place in places]
                 endless = self.problem.box.new_full((1,), math.inf)
                 found.append(self.each(function, alone, places) if len(places) > 1 else endless)
-        places, joined = [place for places in groups for place in places], join(found, 0, 1)
+        places = [place for places in groups for place in places]
+        joined = join(found, 0, 1)
         joined = joined if places == list(order) else joined[[*map(places.index, order)]]
         return joined.nan_to_num(math.inf, math.inf, math.inf)
 
@@ -133,7 +134,8 @@ class Search:
         members = unknowns.members
         if not unknowns.blocks:
             return [Found(*pair) for pair in zip(members, self.losses(members).tolist(), strict=True)]
-        strides, sorted_into = budget.first_step * unknowns.strides, dict[tuple[int, ...], list[list[int]]]()
+        strides = budget.first_step * unknowns.strides
+        sorted_into = dict[tuple[int, ...], list[list[int]]]()
 
         def losses(steps: Tensor, active: list[int]) -> Tensor:
             z = unknowns.where_free(strides * steps, active)

@@ -59,14 +59,17 @@ def _for_outputs(batch: Member, problem: Problem, rows: Observations) -> tuple[M
         batch = batch.with_parts(transform)
     if batch.departure is not None:
         departure, has_one_sign = batch.departure.for_outputs(batch, problem.data, rows)
-        batch, suits = batch.with_parts(departure), suits & has_one_sign
+        batch = batch.with_parts(departure)
+        suits = suits & has_one_sign
     return batch, suits
 
 
 def _ratios(members: Sequence[Member], conditioned: Conditioned, rows: Observations, floor: Tensor) -> Tensor:
     """Of each output's variance to each member's own."""
-    ratios, count = conditioned.variance_ratio(floor), int(conditioned.latent.degrees_of_freedom.min())
-    ratios, each = ratios.expand(-1, len(members)), []
+    ratios = conditioned.variance_ratio(floor)
+    count = int(conditioned.latent.degrees_of_freedom.min())
+    ratios = ratios.expand(-1, len(members))
+    each = []
     for member, own in zip(members, ratios.split(1, -1), strict=True):
         own = _as_neighbours(own, _varies(rows)) if member.is_plain else own
         if len(rows) < len(conditioned.data.runs.points) and count < tuning.FEW_SHARED_ROWS:
@@ -86,8 +89,10 @@ def share(members: Sequence[Member], problem: Problem, rows: Observations) -> Sh
     conditioned = Conditioned.before_any_row(batch, problem.data).given(rows)
     are_plain = rows.beside.new_tensor([member.is_plain for member in members])
     suits = suits & conditioned.suits & (are_plain | (_varies(rows) & (len(rows) >= LEAST_MAPPED_ROWS)))
-    sizes, calibrations = rows.values.abs().amax(-1), [member.calibration.variance_factor for member in members]
-    floor, calibration = (RESOLUTION * sizes).square() + 1e-200, sizes.new_tensor(calibrations)
+    sizes = rows.values.abs().amax(-1)
+    calibrations = [member.calibration.variance_factor for member in members]
+    floor = (RESOLUTION * sizes).square() + 1e-200
+    calibration = sizes.new_tensor(calibrations)
     factors = calibration * _ratios(members, conditioned, rows, floor)
     conditioned, means, variances = at_probes(conditioned, problem.probes_and_edges, factors)
     risks = variances[..., : tuning.SHARED_PROBES].mean(-1)
@@ -120,7 +125,8 @@ def shared_weights(members: Sequence[Member], scores: Tensor, rows: Observations
 
 def most_useful(members: Sequence[Member], scores: Tensor, most: int) -> list[Member]:
     """Greedily, those that most improve the outputs' `k x M` scores. A plain one, which suits them all, is first."""
-    logs, chosen = scores.T.log().clamp_max(700), list[int]()
+    logs = scores.T.log().clamp_max(700)
+    chosen = list[int]()
     best = logs.amax(0)
     for _ in range(min(most, len(members))):
         with_each = -torch.logaddexp(-2 * best, -2 * logs) / 2

@@ -41,13 +41,15 @@ class Unknowns:
     """The table holds each number as the z of its `Range`."""
 
     def __init__(self, members: Sequence[Member], searched: Sequence[Searched]) -> None:
-        self.members, self._searched = members, searched
+        self.members = members
+        self._searched = searched
         blocks: dict[tuple[str, str], _Block] = {}
         for place, (member, own) in enumerate(zip(members, searched, strict=True)):
             for (slot, name), limits in own.items():
                 part = getattr(member, slot)
                 blocks.setdefault((part.family, name), _Block(part, name, limits, set())).members.add(place)
-        self.blocks, self._like = list(blocks.values()), members[0].box
+        self.blocks = list(blocks.values())
+        self._like = members[0].box
         self._sizes = [block.size for block in self.blocks]
         self._stacked: dict[tuple[int, ...], Member] = {}
         none = self._like.new_empty(0)
@@ -95,7 +97,8 @@ class Unknowns:
         """The batch of the members at these places, with their rows of decoded values. One member has one row."""
         if tuple(places) not in self._stacked:
             self._stacked[tuple(places)] = stacked([self.members[place] for place in places])
-        member, numbers = self._stacked[tuple(places)], defaultdict[Part, dict[str, Tensor]](dict)
+        member = self._stacked[tuple(places)]
+        numbers = defaultdict[Part, dict[str, Tensor]](dict)
         for block, piece in zip(self.blocks, values.split(self._sizes, -1), strict=True):
             if not block.members.isdisjoint(places):
                 numbers[block.example][block.name] = piece

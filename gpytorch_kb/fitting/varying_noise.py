@@ -38,10 +38,12 @@ def _untied(scatter: Tensor, repeats: Tensor) -> Tensor:
 
 def _evidence(data: TrainingData, ensemble: Ensemble | None) -> NoiseEvidence:
     rows = data.observations
-    errors, doubt = torch.zeros_like(rows.values), torch.full_like(rows.values, torch.inf)
+    errors = torch.zeros_like(rows.values)
+    doubt = torch.full_like(rows.values, torch.inf)
     if ensemble is not None and (count := int((rows.kind == 0).sum())):
         mean, variance = ensemble.left_out(rows, rows.site)
-        errors[:count], doubt[:count] = (mean - rows.values[:count]).nan_to_num(0.0), variance.nan_to_num(torch.inf)
+        errors[:count] = (mean - rows.values[:count]).nan_to_num(0.0)
+        doubt[:count] = variance.nan_to_num(torch.inf)
     own = rows.run_values & rows.variance.isnan()
     of_rows = NoiseEvidence(rows.points, rows.repeats, _untied(rows.scatter, rows.repeats), errors.square(), doubt)
     points, gaps = data.noise_on_boundaries
@@ -52,9 +54,11 @@ def _evidence(data: TrainingData, ensemble: Ensemble | None) -> NoiseEvidence:
 
 
 def _blank(problem: Problem) -> SmoothLoudness:
-    dim, zeros = problem.box.shape[1], problem.box.new_zeros
+    dim = problem.box.shape[1]
+    zeros = problem.box.new_zeros
     shapes = min(MONOTONE + len(WAVES), max(1, MOST_SHAPES // dim))
-    centres, logged = problem.to_unit(problem.filling(BUMPS)).flatten(), problem.logged.to(problem.box)
+    centres = problem.to_unit(problem.filling(BUMPS)).flatten()
+    logged = problem.logged.to(problem.box)
     return SmoothLoudness(
         problem.box.flatten(), logged, centres, zeros(shapes * dim), zeros(BUMPS), zeros(1), zeros(2), zeros(dim)
     )
@@ -70,7 +74,8 @@ def _sizes(mean: Tensor) -> Tensor:
 
 def _blocks(blank: SmoothLoudness, sizes: int) -> tuple[Tensor, Tensor]:
     """The block of each term but the constant, and the usual variance of its coefficient."""
-    dim, places = len(blank.logged), torch.arange(len(blank.by_input))
+    dim = len(blank.logged)
+    places = torch.arange(len(blank.by_input))
     is_wave = places >= MONOTONE * dim
     blocks = torch.cat([2 + places % dim + dim * is_wave, torch.zeros(BUMPS).long(), torch.ones(sizes).long()])
     variances = [SIZE_VARIANCE if block == 1 else BUMP_VARIANCE for block in blocks[len(places) :]]
@@ -80,7 +85,8 @@ def _blocks(blank: SmoothLoudness, sizes: int) -> tuple[Tensor, Tensor]:
 
 def _growth(problem: Problem, points: Tensor, logs: Tensor) -> Tensor:
     """From the least-squares slopes. Across a boundary, the kernel has its own way to grow."""
-    unit, logs = problem.to_unit(points), (logs.exp() + AMPLITUDE_FLOOR).log()
+    unit = problem.to_unit(points)
+    logs = (logs.exp() + AMPLITUDE_FLOOR).log()
     slopes = torch.linalg.pinv(unit - unit.mean(0)) @ (logs - logs.mean())
     return (AMPLITUDE_POWER * slopes * ~problem.fixed_columns).clamp(*GROWTH.limits)
 
@@ -88,10 +94,12 @@ def _growth(problem: Problem, points: Tensor, logs: Tensor) -> Tensor:
 def fitted_loudness(problem: Problem, members: Sequence[Member]) -> SmoothLoudness | None:
     """None unless the runs show that the noise varies. With no members yet, only the scatter counts."""
     ensemble = of_one_output(members, problem.data) if members else None
-    evidence, blank = _evidence(problem.data, ensemble), _blank(problem)
+    evidence = _evidence(problem.data, ensemble)
+    blank = _blank(problem)
     if len(evidence.points) < tuning.LEAST_NOISY_ROWS or not evidence.pooled_variance() > 0:
         return None
-    points, count = torch.cat([evidence.points, problem.filling(POINTS)]), len(evidence.points)
+    points = torch.cat([evidence.points, problem.filling(POINTS)])
+    count = len(evidence.points)
     basis = blank.basis(points)
     sizes = _sizes(ensemble.process.at([Segment(points)]).mean) if ensemble else basis[:, :0]
     terms = torch.cat([basis[:, :-1], sizes], 1)

@@ -28,7 +28,8 @@ def unscaled(kernel: Kernel) -> tuple[Kernel, Tensor | None]:
     """The kernel inside any `ScaleKernel`s, and their product."""
     scale = None
     while type(kernel) is ScaleKernel:
-        kernel, scale = kernel.base_kernel, kernel.outputscale.double() * (1 if scale is None else scale)
+        scale = kernel.outputscale.double() * (1 if scale is None else scale)
+        kernel = kernel.base_kernel
     return kernel, scale
 
 
@@ -74,9 +75,11 @@ def _require_product(kernel: Kernel, width: int) -> None:
 
 
 def _call(kernels: list[Kernel], origin: Tensor, unit: Tensor, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
-    x1, x2 = (x1 - origin) / unit, (x2 - origin) / unit
+    x1 = (x1 - origin) / unit
+    x2 = (x2 - origin) / unit
     batch = broadcast(x1.shape[:-2], x2.shape[:-2], *(kernel.batch_shape for kernel in kernels))
-    x1, x2 = x1.expand(*batch, -1, -1), x2.expand(*batch, -1, -1)
+    x1 = x1.expand(*batch, -1, -1)
+    x2 = x2.expand(*batch, -1, -1)
     return reduce(mul, (to_dense(k.forward(x1.to(k.dtype), x2.to(k.dtype), diag=diag)).double() for k in kernels))
 
 
@@ -111,9 +114,11 @@ def read_kernel(
     kernel: Kernel, columns: tuple[int, ...], dim: int, units: Units | None = None, infinite: Sequence[Any] = ()
 ) -> Prior:
     """The prior over raw `dim`-wide points of a kernel that sees their `columns` in `units`. Its scale is unchanged."""
-    (kernel, scale), warp = unscaled(kernel), None
+    (kernel, scale) = unscaled(kernel)
+    warp = None
     if hasattr(kernel, "warp"):
-        kernel, warp = kernel.base_kernel, kernel.warp(columns, dim, units)
+        warp = kernel.warp(columns, dim, units)
+        kernel = kernel.base_kernel
     if infinite:
         warp = _with_limits(warp, infinite, torch.empty(1, dim, dtype=torch.float64, device=kernel.device), units)
     sharing = defaultdict(list)

@@ -21,7 +21,8 @@ class _Root(LinearOperator):
 
     def __init__(self, factors: Tensor, correlation: Correlation) -> None:
         super().__init__(factors, correlation=correlation)
-        self.factors, self.correlation = factors, correlation
+        self.factors = factors
+        self.correlation = correlation
 
     def _size(self) -> torch.Size:
         *batch, outputs, points, _ = self.factors.shape

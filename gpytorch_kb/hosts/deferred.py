@@ -17,7 +17,9 @@ LARGEST_EAGER = 256
 class DeferredCovariance(LinearOperator):
     def __init__(self, diagonal: Tensor, form: Callable[[], Tensor]) -> None:
         super().__init__(diagonal, form=form)
-        self._variance, self._form, self._with_grad = diagonal, form, torch.is_grad_enabled()
+        self._variance = diagonal
+        self._form = form
+        self._with_grad = torch.is_grad_enabled()
 
     @lazy
     def _dense(self) -> DenseLinearOperator:

@@ -44,11 +44,13 @@ def _sorted_rows(x: Tensor) -> tuple[list[Segment], Tensor]:
     patterns, kinds = orders.long().flatten(0, -2).unique(dim=0, return_inverse=True)
     kinds = kinds.view(x.shape[:-1])
     segments: list[Segment] = []
-    places, start = torch.zeros_like(kinds), 0
+    places = torch.zeros_like(kinds)
+    start = 0
     for kind, pattern in enumerate(patterns):
         used = (kinds == kind).view(-1, x.shape[-2]).any(0)
         places = torch.where(kinds == kind, start + used.cumsum(0) - 1, places)
-        own, start = points[..., used, :], start + int(used.sum())
+        own = points[..., used, :]
+        start = start + int(used.sum())
         own = own if own.requires_grad else shared(own, segments)
         segments.append(Segment(own, tuple(torch.repeat_interleave(pattern).tolist())))
     return segments, places
@@ -75,7 +77,8 @@ class _DerivativeKernel(WrapperKernel, Linked):
         same = x1.shape == x2.shape and torch.equal(x1, x2)
         if diag and not same:
             return self.forward(x1, x2).diagonal(dim1=-2, dim2=-1)
-        (rows1, places1), (rows2, places2) = self._rows(x1), self._rows(x2)
+        (rows1, places1) = self._rows(x1)
+        (rows2, places2) = self._rows(x2)
         process = process_of(self.base_kernel, rows1[0].points)
         if diag:
             return _pick(with_batch(process.variance(process.at(rows1)), self.batch_shape, 1), places1, -1).to(x1.dtype)

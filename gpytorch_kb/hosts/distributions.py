@@ -40,9 +40,11 @@ def as_multitask(
     normal: MultivariateNormal, outputs: list[int] | None, correlation: Callable[[], Correlation]
 ) -> MultivariateNormal:
     """From a batch whose last dimension is the outputs, the `... x q x k` distribution of those chosen."""
-    mean, covariance = normal.mean, normal.lazy_covariance_matrix
+    mean = normal.mean
+    covariance = normal.lazy_covariance_matrix
     if outputs is not None:
-        mean, covariance = mean[..., outputs, :], DenseLinearOperator(covariance.to_dense()[..., outputs, :, :])
+        mean = mean[..., outputs, :]
+        covariance = DenseLinearOperator(covariance.to_dense()[..., outputs, :, :])
     if mean.shape[-2] == 1:
         return MultivariateNormal(mean[..., 0, :], DenseLinearOperator(covariance.to_dense()[..., 0, :, :]))
     among = correlation if outputs is None else lambda: correlation().among(outputs)
@@ -59,9 +61,11 @@ def normals_apart(process: Process, X: Tensor) -> MultivariateNormal:
     """As `joint_normal`, for t-batches of one point and a process with no fantasies. One set of points is quicker."""
     _keep_small_variances()
     moments = process.at([Segment(X.reshape(-1, X.shape[-1]))])
-    mean, variance = moments.mean, moments.variance
+    mean = moments.mean
+    variance = moments.variance
     if mean.ndim > 1:  # The outputs go last.
-        mean, variance = mean.mT, variance.expand_as(mean).mT
+        variance = variance.expand_as(mean).mT
+        mean = mean.mT
     shape = (*X.shape[:-2], *mean.shape[1:], 1)
     return MultivariateNormal(mean.reshape(shape), DenseLinearOperator(variance.reshape(*shape, 1)))
 
@@ -70,8 +74,10 @@ def joint_normal(process: Process, X: Tensor, slopes: Sequence[int] = ()) -> Mul
     """The distribution of the values at `... x q x d` points, and then of the slopes there in some columns."""
     _keep_small_variances()
     deferred = X.shape[-2] > LARGEST_EAGER
-    moments = process.at([Segment(X := X.clone() if deferred else X), *(Segment(X, (column,)) for column in slopes)])
-    mean, form = moments.mean, partial(_definite_covariance, moments)
+    X = X.clone() if deferred else X
+    moments = process.at([Segment(X), *(Segment(X, (column,)) for column in slopes)])
+    mean = moments.mean
+    form = partial(_definite_covariance, moments)
     if deferred:
         return MultivariateNormal(mean, DeferredCovariance(moments.variance.expand_as(mean), form))
     return MultivariateNormal(mean, DenseLinearOperator(form().expand(*mean.shape, -1)))

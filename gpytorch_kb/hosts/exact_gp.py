@@ -44,7 +44,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def __init__(self, state: State | list[Self]) -> None:
         # ExactGP's constructor would only store the training data, which are properties here.
         super(ExactGP, self).__init__()
-        self.prediction_strategy, self.likelihood = None, RunLikelihood(RunNoise())
+        self.prediction_strategy = None
+        self.likelihood = RunLikelihood(RunNoise())
         self.folds: Any = nn.ModuleList(state) if isinstance(state, list) else ()
         if isinstance(state, State):
             ExactGP.register_added_loss_term(self, "beyond_the_values")
@@ -62,8 +63,11 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         return self.num_outputs == 1
 
     def _adopt(self, state: State) -> None:
-        self._state, self._marginal, self.hyper = state, MarginalLikelihood(state), state.stored
-        self._num_outputs, self.likelihood.noise_covar.variances = (*state.output_shape, 1)[0], state.run_noise
+        self._state = state
+        self._marginal = MarginalLikelihood(state)
+        self.hyper = state.stored
+        self._num_outputs = (*state.output_shape, 1)[0]
+        self.likelihood.noise_covar.variances = state.run_noise
         ExactGP.update_added_loss_term(self, "beyond_the_values", LossTerm(self._marginal.other_terms))
 
     def _of_one_output(self, feature: str) -> State:
@@ -152,7 +156,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def _places_of(self, outputs: Any, argument: str) -> list[int]:
         names = self.state.spec.output_names
-        require_unambiguous(outputs := as_columns(outputs, argument), argument, names)
+        outputs = as_columns(outputs, argument)
+        require_unambiguous(outputs, argument, names)
         return [column_index(column, argument, self.num_outputs, names, "outputs") for column in outputs]
 
     def at_places(self, outputs: Sequence[int]) -> Self:
@@ -165,7 +170,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         data = self.state.data
         if not isinstance(X, Tensor) or X.ndim < 2:
             flat = isinstance(X, Tensor) and X.requires_grad
-            dim, levels = data.boundaries.dim, self.state.spec.reachable
+            dim = data.boundaries.dim
+            levels = self.state.spec.reachable
             X = X.view(-1, dim) if flat else levels.points(X, "X", dim, data.names)
         if X.shape[-1] != data.boundaries.dim:
             raise ValueError(
@@ -210,7 +216,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             covariance = DenseLinearOperator(torch.stack([normal.covariance_matrix for normal in each]))
             normal = MultivariateNormal(torch.stack([normal.mean for normal in each]), covariance)
         else:
-            X, several = self._points(X), self.state.output_shape
+            X = self._points(X)
+            several = self.state.output_shape
             process = self.state.trained_process()
             if X.ndim > 2 and X.shape[-2] == 1 and not self.state.fantasies:
                 normal = normals_apart(process, X)
@@ -242,9 +249,12 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
 
     def _with_fantasy(self, X: Tensor, Y: Any, noise: Any, dY: Any) -> Self:
         Y, dY = (None if part is None else torch.as_tensor(part, dtype=X.dtype, device=X.device) for part in (Y, dY))
-        Y, noise, shape = self._by_output(Y), self._noise_at(X, noise), (*self.state.output_shape, X.shape[-2])
+        Y = self._by_output(Y)
+        noise = self._noise_at(X, noise)
+        shape = (*self.state.output_shape, X.shape[-2])
         if self.state.output_shape:
-            X, dY = X[..., None, :, :], None if dY is None else dY.transpose(-3, -2)
+            X = X[..., None, :, :]
+            dY = None if dY is None else dY.transpose(-3, -2)
         if (
             Y.shape[-len(shape) :] != shape
             or (dY is not None and dY.shape[-2:] != X.shape[-2:])
@@ -270,7 +280,9 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         """
         if not (X := self._points(X)).shape[-2]:
             return self.from_state(self.state.copy())
-        state, noise, (count, dim) = self.state, True if observation_noise is None else observation_noise, X.shape[-2:]
+        state = self.state
+        noise = True if observation_noise is None else observation_noise
+        (count, dim) = X.shape[-2:]
         usual = ~state.data.runs.slopes.isnan().any(0) & (len(state.runs.X) > 0 and dim <= MOST_FANTASY_SLOPES)
         if not (columns := (usual.nonzero()[:, 0].tolist() if gradients is None else [*range(dim)] * gradients)):
             stated = self._noise_at(X, noise).mT if state.output_shape else self._noise_at(X, noise)[..., None]
@@ -280,7 +292,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         normal = self.likelihood.marginal(joint_normal(state.trained_process(), points, columns), noise=variances)
         normal = as_multitask(normal, None, partial(correlation_of, state)) if state.output_shape else normal
         draws = sampler(GPyTorchPosterior(normal))
-        Y, slopes = draws[..., :count, :], draws[..., count:, :].unflatten(-2, (-1, count)).movedim(-3, -1)
+        Y = draws[..., :count, :]
+        slopes = draws[..., count:, :].unflatten(-2, (-1, count)).movedim(-3, -1)
         dY = Y.new_full((*Y.shape, dim), torch.nan).index_copy(-1, X.new_tensor(columns).long(), slopes)
         return self._with_fantasy(X, Y, noise, dY if state.output_shape else dY[..., 0, :])
 

@@ -114,8 +114,11 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
         self.columns = active_columns(self)
         if adopted not in (None, self.columns):
             raise ValueError(f"active_dims is {self.columns} here but {adopted} on the base. Set it in one place.")
-        leaves(inner := innermost(base_kernel), self.columns or ())
-        self.base_kernel, self.units, self.token = base_kernel, units, uuid.uuid4().hex
+        inner = innermost(base_kernel)
+        leaves(inner, self.columns or ())
+        self.base_kernel = base_kernel
+        self.units = units
+        self.token = uuid.uuid4().hex
         stated = resolve_boundaries(boundaries, None if self.columns else inner.ard_num_dims)
         self.layout = Layout(stated, separate=type(inner) is ProductKernel)
         self.boundaries = self.layout.originals
@@ -136,12 +139,14 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
         innermost(self.base_kernel).lengthscale = value
 
     def __getitem__(self, index: Any) -> Kernel:
-        indexed, link = super().__getitem__(index), self.link or Link()
+        indexed = super().__getitem__(index)
+        link = self.link or Link()
         if indexed is not self and link.input_width:
             units: Any = link.units(self.units, torch.empty(link.input_width, device=self.device))
             if units.x_scale.ndim > 2:  # A batched transform is indexed too, so its coefficients become stated units.
                 offset, scale = (part.expand(*self.batch_shape, -1, -1)[index] for part in units[:2])
-                indexed.link, indexed.units = None, Units(offset, scale)
+                indexed.link = None
+                indexed.units = Units(offset, scale)
         return indexed
 
     def boundary_set(self, x: Tensor) -> BoundarySet:
@@ -158,7 +163,9 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
 
     def read(self, x: Tensor) -> Reading:
         """For full-width points like `x`."""
-        units, dim, boundaries = self.current_units(x), x.shape[-1], self.boundary_set(x)
+        units = self.current_units(x)
+        dim = x.shape[-1]
+        boundaries = self.boundary_set(x)
         prior = read_kernel(self.base_kernel, self.columns or tuple(range(dim)), dim, units, boundaries.infinite)
         if "log_error" not in self._parameters:
             return Reading(prior.on_boundaries(boundaries), units)
@@ -209,7 +216,8 @@ class BoundaryAdjustedKernel(WrapperKernel, Linked):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
         refuse_last_dim_is_batch(params)
         first = self.widen(x1)
-        second, process = first if x1 is x2 else self.widen(x2), self.process(self.read(first), first)
+        second = first if x1 is x2 else self.widen(x2)
+        process = self.process(self.read(first), first)
 
         def evaluate(diag: bool) -> Tensor:
             covariance = process.between(first, second, diag, self.batch_shape)

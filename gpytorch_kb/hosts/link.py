@@ -69,19 +69,21 @@ class Link:
             shift = like.new_zeros(1, like.shape[-1], dtype=torch.float64)
             stretch = torch.ones_like(shift)
         else:
-            shift, stretch = transform.offset.double(), transform.coefficient.double()
+            shift = transform.offset.double()
+            stretch = transform.coefficient.double()
             if transform.reverse:
-                shift, stretch = -shift / stretch, 1 / stretch
+                shift = -shift / stretch
+                stretch = 1 / stretch
             if getattr(transform, "indices", None) is not None:
                 blank = shift.new_zeros(*shift.shape[:-1], like.shape[-1])
-                shift, stretch = (
-                    blank.index_copy(-1, transform.indices, shift),
-                    (blank + 1).index_copy(-1, transform.indices, stretch),
-                )
+                shift = blank.index_copy(-1, transform.indices, shift)
+                stretch = (blank + 1).index_copy(-1, transform.indices, stretch)
         if (transform := self.transforms.get("outcome_transform")) is not None:
-            level, spread = transform.means[..., 0].double(), transform.stdvs[..., 0].double()
+            level = transform.means[..., 0].double()
+            spread = transform.stdvs[..., 0].double()
         else:
-            level, spread = shift.new_zeros(1), shift.new_ones(1)
+            level = shift.new_zeros(1)
+            spread = shift.new_ones(1)
         found = Units(shift, stretch, level, spread)
         return found if stated is None else stated.after(found)
 
@@ -121,7 +123,8 @@ def _relink(model: GP, children: dict[str, Any], link: Link) -> None:
             "Each output needs its own boundaries. Use KnownBoundaryGP, or one model each in a ModelListGP."
         )
     kernels = {member.token: member for member in members if member.role == "kernel"}
-    link.kernel_tokens, link.mean_tokens = set(kernels), {member.token for member in members if member.role == "mean"}
+    link.kernel_tokens = set(kernels)
+    link.mean_tokens = {member.token for member in members if member.role == "mean"}
     link.has_derivative_rows = any(member.role == "derivatives" for member in members)
     for member in members:
         member.link = link

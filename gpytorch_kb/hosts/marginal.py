@@ -30,7 +30,9 @@ class MarginalLikelihood:
     """For a model of one output."""
 
     def __init__(self, state: State) -> None:
-        self.state, self.data, self.stored = state, state.data, state.groups[0].stored
+        self.state = state
+        self.data = state.data
+        self.stored = state.groups[0].stored
 
     @lazy
     def _problem(self) -> Problem:
@@ -39,10 +41,13 @@ class MarginalLikelihood:
     @lazy
     def _values(self) -> Likelihood:
         """Every run with a value. One that the fit leaves out, as on a boundary, gets too much variance to matter."""
-        data, runs, fitted = self.data, self.data.runs, self.data.fitted_observations
+        data = self.data
+        runs = self.data.runs
+        fitted = self.data.fitted_observations
         if self.state.fantasies or not len(run := (~runs.values.isnan()).nonzero()[:, 0]):
             raise ValueError("GPyTorch's marginal likelihood needs runs with values, and no fantasies. Use .fit().")
-        holder, values = runs.first[run].where(runs.variance[run, 0] != 0, run), runs.values[run]
+        holder = runs.first[run].where(runs.variance[run, 0] != 0, run)
+        values = runs.values[run]
         used = torch.isin(holder, fitted.run[fitted.kind == 0])
         rows = Observations(
             boundaries=data.boundaries,
@@ -70,11 +75,14 @@ class MarginalLikelihood:
 
     def of_values(self) -> RunsNormal:
         """The uncalibrated prior of the runs' values given the boundaries, under the first member with no map."""
-        member, likelihood = _first_plain(self.stored.read()), self._values
-        prior, floor = member.prior(self.data, 1.0), likelihood.rows.floor
+        member = _first_plain(self.stored.read())
+        likelihood = self._values
+        prior = member.prior(self.data, 1.0)
+        floor = likelihood.rows.floor
         assert prior.scale is not None
         moments = prior.at(likelihood.rows.rows)
-        effects, extra = (VAGUE * prior.scale).sqrt() * moments.basis, FIT_NUGGET * moments.variance + floor
+        effects = (VAGUE * prior.scale).sqrt() * moments.basis
+        extra = FIT_NUGGET * moments.variance + floor
 
         def form() -> Tensor:
             return moments.covariance(moments) + effects @ effects.T + extra.diag()

@@ -78,7 +78,8 @@ class KnownBoundaryMean(Mean, Linked):
         if not isinstance(self.base_mean, torch.nn.Module):
             raise TypeError(f"base_mean is {base_mean!r}. Give a GPyTorch mean, such as ConstantMean().")
         self.kernel.layout.require_within_limit(is_constant(self.base_mean))
-        self.token, self._checked = self.kernel.token, len(self.kernel.layout.given) < 2
+        self.token = self.kernel.token
+        self._checked = len(self.kernel.layout.given) < 2
         self._last: Segment | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -89,7 +90,8 @@ class KnownBoundaryMean(Mean, Linked):
         if self.link is not None:
             self.link.require_pair(self.token)
         like = rows[0].points
-        reading, dtype = self.kernel.read(like), like.dtype if like.is_floating_point() else self.kernel.dtype
+        reading = self.kernel.read(like)
+        dtype = like.dtype if like.is_floating_point() else self.kernel.dtype
         known = self._trend(None if self.kernel.is_view else reading.units, like, dtype).known
         prior = reading.prior.with_trend(replace(reading.prior.trend, known=known))  # A view's needs its basis.
         process = self.kernel.process(reading._replace(prior=prior), like, has_mean=True)
@@ -106,10 +108,12 @@ class KnownBoundaryMean(Mean, Linked):
 
     def _with_known(self, segment: Segment, boundaries: BoundarySet) -> Segment:
         """Add the boundaries' values at the projections. Training asks for the same ones at every step."""
-        x, last = segment.points, self._last
+        x = segment.points
+        last = self._last
         if last and not x.requires_grad and last.points.device == x.device and last.points.equal(x):
             return segment._replace(known=last.known)
-        points, box = x.detach().flatten(0, -2), self.kernel.limits
+        points = x.detach().flatten(0, -2)
+        box = self.kernel.limits
         # Where no bounds are known, the box around the rows, which include the runs, stands in for them.
         box = torch.stack(points.aminmax(dim=0)) if box is None else box
         if not self._checked:

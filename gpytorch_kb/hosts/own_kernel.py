@@ -29,7 +29,8 @@ class GivenKernel(UsersKernel):
 
     def __init__(self, kernel: Kernel, like: Tensor) -> None:
         super().__init__()
-        self.kernel, self.dim = copy.deepcopy(kernel).to(like), like.shape[-1]
+        self.kernel = copy.deepcopy(kernel).to(like)
+        self.dim = like.shape[-1]
         self.columns = active_columns(kernel) or tuple(range(self.dim))
         if kernel.batch_shape:
             raise ValueError(f"The kernel has batch shape {tuple(kernel.batch_shape)}. Give it none.")
@@ -50,7 +51,8 @@ class GivenKernel(UsersKernel):
     def _owner(self, name: str) -> tuple[Any, str, Any]:
         """The module with this parameter, its name there, and its constraint if that has only a lower bound."""
         path, _, own = name.rpartition(".")
-        constraint = getattr(module := self.get_submodule(path), f"{own}_constraint", None)
+        module = self.get_submodule(path)
+        constraint = getattr(module, f"{own}_constraint", None)
         positive = constraint is not None and constraint.enforced and constraint.upper_bound.isinf().all()
         return module, own.removeprefix("raw_"), constraint if positive else None
 
@@ -59,7 +61,8 @@ class GivenKernel(UsersKernel):
         """The `Values` of the free parameters."""
         values = {}
         for name in self.free:
-            constraint, raw = self._owner(name)[2], self.get_parameter(name)
+            constraint = self._owner(name)[2]
+            raw = self.get_parameter(name)
             values[name] = (
                 raw.clone() if constraint is None else constraint.transform(raw) - constraint.lower_bound
             ).flatten()
@@ -67,7 +70,8 @@ class GivenKernel(UsersKernel):
 
     def ranges(self, usual_lengthscale: Tensor) -> Ranges:
         """A parameter without a prior gets a wide one about its present value, or the usual one for a lengthscale."""
-        columns, ranges = dict(leaves(innermost(self.kernel), self.columns)), {}
+        columns = dict(leaves(innermost(self.kernel), self.columns))
+        ranges = {}
         for name, unit in self.present().items():
             module, own, constraint = self._owner(name)
             if own == "lengthscale" and name in self.at_default and not hasattr(module, "period_length"):

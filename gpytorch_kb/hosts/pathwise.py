@@ -32,9 +32,12 @@ class _Features(FeatureMap):
 
     def __init__(self, kernel: Kernel, *, num_outputs: int, **ignored: Any) -> None:
         super().__init__()
-        self.kernel, self.batch_shape, self.num_outputs = kernel, kernel.batch_shape, num_outputs
+        self.kernel = kernel
+        self.batch_shape = kernel.batch_shape
+        self.num_outputs = num_outputs
         # BoTorch chains a ScaleKernel's factor onto the output transform, so there must be one.
-        self.input_transform, self.output_transform = None, torch.nn.Identity()
+        self.input_transform = None
+        self.output_transform = torch.nn.Identity()
         self._seed = int(torch.randint(2**31, ()))
         self._drawn: _Drawn | None = None
 

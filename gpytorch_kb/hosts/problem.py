@@ -40,7 +40,8 @@ class KnownBoundaryProblem(SyntheticTestFunction):
         self.continuous_inds = list(range(self.dim))
         self._bounds = list(ranges.values())
         super().__init__(noise_std=noise_std, negate=negate)
-        self.simulate, self.input_names = simulate, tuple(ranges)
+        self.simulate = simulate
+        self.input_names = tuple(ranges)
         self.boundaries = [KnownBoundary(fixed, partial(_negated, g) if negate else g) for fixed, g in known]
 
     def _evaluate_true(self, X: Tensor) -> Tensor:

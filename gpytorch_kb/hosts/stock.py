@@ -48,21 +48,25 @@ class StockGP(Process):
                 f"Expected a single-output GP, not {type(model).__name__}. For a ModelListGP, pass model.models[i], or "
                 "build one KnownBoundaryGP of all the outputs."
             )
-        self.model, transformed = model, getattr(model, "_has_transformed_inputs", False)
+        self.model = model
+        transformed = getattr(model, "_has_transformed_inputs", False)
         X = (model._original_train_inputs if transformed else getattr(model, "model", model).train_inputs[0]).detach()
         kernel = next((module for module in model.modules() if isinstance(module, BoundaryAdjustedKernel)), None)
         self.boundaries = () if kernel is None else kernel.boundaries
         self.units = cast(Units, Link().units(getattr(kernel, "units", None) or Units(), X))
         """Any scaling by hand, between the simulator and what the model is called with."""
-        box, transform = torch.stack(X.double().aminmax(dim=-2)), getattr(model, "input_transform", None)
+        box = torch.stack(X.double().aminmax(dim=-2))
+        transform = getattr(model, "input_transform", None)
         if isinstance(transform, Normalize) and not transform.reverse and transform.offset.ndim == X.ndim == 2:
             ends = transform.center + box.new_tensor([[-0.5], [0.5]])
             box[:, getattr(transform, "indices", slice(None))] = transform.offset + transform.coefficient * ends
-        self.X, self.bounds = self.units.to_raw(X), self.units.to_raw(box).sort(0).values
+        self.X = self.units.to_raw(X)
+        self.bounds = self.units.to_raw(box).sort(0).values
 
     @torch.no_grad()
     def predict(self, X: Tensor, full_cov: bool = False) -> Prediction:
-        model, units = self.model.eval(), self.units
+        model = self.model.eval()
+        units = self.units
         blocks = units.from_raw(X).to(next(model.parameters())).split(len(X) if full_cov else 512)
         normals = [model.posterior(x).distribution if hasattr(model, "posterior") else model(x) for x in blocks]
         variance = torch.cat([normal.lazy_covariance_matrix.diagonal() for normal in normals]).clamp_min(0)

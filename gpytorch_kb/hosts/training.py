@@ -37,7 +37,8 @@ class BoundaryEvidence:
     """
 
     def __init__(self, covar_module: Kernel, bounds: ArrayLike) -> None:
-        self.kernel, box = adjusted_part(covar_module), as_bounds(bounds)
+        self.kernel = adjusted_part(covar_module)
+        box = as_bounds(bounds)
         resolve_boundaries(self.kernel.boundaries, box.shape[1])
         box = box.to(self.kernel.device)
         self.samples = EvidenceSamples(self.kernel.layout.boundaries, box, box)

@@ -81,7 +81,8 @@ class InModelUnits(NamedTuple):
         return join([self.units.chain(s.wrt) * s.points.new_ones(s.points.shape[-2]) for s in rows], -1, 1)
 
     def mean(self, moments: Moments) -> Tensor:
-        mean, units = moments.mean, self.units
+        mean = moments.mean
+        units = self.units
         if units is None:
             return mean
         if (chain := self._chain(moments.rows)) is None:

@@ -35,7 +35,9 @@ class LearntKernel(Kernel):
 
     def __init__(self, group: Group, place: int) -> None:
         super().__init__()
-        self.data, self.own_kernel, problem = group.data, group.stored.own_kernel, group.problem
+        self.data = group.data
+        self.own_kernel = group.stored.own_kernel
+        problem = group.problem
         parts = [part for part in group.stored.read()[place].parts if part.slot in TRAINED_SLOTS]
         free = {f"{part.saved_as}:{name}" for part in parts for name in part.ranges(problem)}
         tensors = group.stored.of_member(place)
@@ -77,7 +79,9 @@ class FittedKernel(BoundaryAdjustedKernel):
 
     def __init__(self, group: Group, place: int, fitted: Conditioned) -> None:
         super().__init__(LearntKernel(group, place), fitted.member.told(group.data).layout.stated)
-        self.token, self.limits, self.fitted = group.stored.token, group.data.scales.bounds, fitted
+        self.token = group.stored.token
+        self.limits = group.data.scales.bounds
+        self.fitted = fitted
         self.trend_root: Tensor | None = None
         """Of the covariance of the trend's coefficients, over the prior's scale."""
         if fitted.latent.trend is not None and fitted.prior.scale is not None:
@@ -85,7 +89,8 @@ class FittedKernel(BoundaryAdjustedKernel):
             self.trend_root = directions * (TREND_VAGUENESS * variances).clamp_min(0).sqrt()
 
     def read(self, x: Tensor) -> Reading:
-        units, member = self.current_units(x), self.base_kernel.member()
+        units = self.current_units(x)
+        member = self.base_kernel.member()
         factor = member.calibration.variance_factor
         prior = member.prior(self.base_kernel.data, factor).scaled(units and units.y_scale[..., 0] ** -2)
         noise = 0.0 if member.sample_noise is None else member.sample_noise.variance
@@ -95,7 +100,8 @@ class FittedKernel(BoundaryAdjustedKernel):
         """Any map of the output is linearised at the fitted mean."""
         assert prior.scale is not None
         spread = None if self.trend_root is None else self.trend_root * prior.scale.sqrt()[..., None, None]
-        latent, output = UncertainTrend(prior, nugget=self.fitted.latent.nugget, spread=spread), self.fitted.output
+        latent = UncertainTrend(prior, nugget=self.fitted.latent.nugget, spread=spread)
+        output = self.fitted.output
         return latent if output.is_identity else Mapped(latent, output, 0.0, self.fitted.latent)
 
 
@@ -116,18 +122,22 @@ def _estimated_trend(fitted: Conditioned) -> Trend:
 def modules_of(state: State) -> tuple[KnownBoundaryMean, BoundaryAdjustedKernel]:
     ensemble = state.ensemble()
     fitted = ensemble.alone(ensemble.leader)
-    base_mean: Mean = _TrendMean(trend := _estimated_trend(fitted))
+    trend = _estimated_trend(fitted)
+    base_mean: Mean = _TrendMean(trend)
     if isinstance(trend.known, Tensor):
         base_mean = ConstantMean().to(fitted.member.box).initialize(raw_constant=trend.known)
-    mean = KnownBoundaryMean(base_mean, kernel := FittedKernel(state.groups[0], ensemble.leader, fitted))
+    kernel = FittedKernel(state.groups[0], ensemble.leader, fitted)
+    mean = KnownBoundaryMean(base_mean, kernel)
     mean.is_view = True
     return mean, kernel
 
 
 def without_values(state: State) -> Process:
     """The leading member given the boundaries, samples and derivatives, with its trend at its estimate."""
-    ensemble, rows = state.ensemble(), state.data.observations
-    fitted, member = ensemble.alone(ensemble.leader), state.groups[0].stored.read()[ensemble.leader]
+    ensemble = state.ensemble()
+    rows = state.data.observations
+    fitted = ensemble.alone(ensemble.leader)
+    member = state.groups[0].stored.read()[ensemble.leader]
     before = Conditioned.before_any_row(member, state.data, member.calibration.variance_factor)
     latent = Posterior(before.prior.with_trend(_estimated_trend(fitted)), nugget=fitted.latent.nugget)
     return before.mapped(replace(before, latent=latent).given(rows[~rows.run_values]).latent, fitted.latent)

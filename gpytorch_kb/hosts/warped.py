@@ -68,10 +68,13 @@ class WarpedKernel(Kernel):
     def warp(self, columns: tuple[int, ...], dim: int, units: Units | None) -> Warp:
         """The warp of raw `dim`-wide points, of which this kernel sees `columns` in `units`."""
         box = torch.tensor(self.bounds, dtype=torch.float64, device=self.stretch.device)
-        lower, width = spread_out(box[:1], columns, dim, 0.0), spread_out(box[1:] - box[:1], columns, dim, 1.0)
+        lower = spread_out(box[:1], columns, dim, 0.0)
+        width = spread_out(box[1:] - box[:1], columns, dim, 1.0)
         if units is not None:
-            lower, width = units.to_raw(lower), units.x_scale * width
-        bend, growth = spread_out(self.stretch, columns, dim, 0.0), spread_out(self.growth, columns, dim, 0.0)
+            lower = units.to_raw(lower)
+            width = units.x_scale * width
+        bend = spread_out(self.stretch, columns, dim, 0.0)
+        growth = spread_out(self.growth, columns, dim, 0.0)
         return Warp(lower, width, bend, growth, logarithmic=True)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:

@@ -34,7 +34,8 @@ def _as_numbers(X: ArrayLike, levels: Levels) -> ArrayLike:
     """scikit-learn's checks refuse text. They take the inputs' names from a frame, so one stays a frame."""
     if not any(choice.is_text for choice in levels.values()):
         return X
-    numbers = levels.encoded(X, "X", names := column_names(X))
+    names = column_names(X)
+    numbers = levels.encoded(X, "X", names)
     return NO_LEVELS.to_frame(torch.from_numpy(numbers), names) if names else numbers
 
 
@@ -98,10 +99,19 @@ class KnownBoundaryRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         lengthscale: ArrayLike = None,
         outputscale: float | None = None,
     ) -> None:
-        self.boundaries, self.bounds, self.train_Yvar, self.derivatives = boundaries, bounds, train_Yvar, derivatives
-        self.kernel, self.trend, self.log_inputs, self.log_output = kernel, trend, log_inputs, log_output
-        self.output_bounds, self.levels = output_bounds, levels
-        self.average, self.lengthscale, self.outputscale = average, lengthscale, outputscale
+        self.boundaries = boundaries
+        self.bounds = bounds
+        self.train_Yvar = train_Yvar
+        self.derivatives = derivatives
+        self.kernel = kernel
+        self.trend = trend
+        self.log_inputs = log_inputs
+        self.log_output = log_output
+        self.output_bounds = output_bounds
+        self.levels = levels
+        self.average = average
+        self.lengthscale = lengthscale
+        self.outputscale = outputscale
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An iterator would be empty after its first use."""

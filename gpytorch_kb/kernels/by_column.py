@@ -64,7 +64,10 @@ class _AnovaProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         u1, u2, share, product = ctx.saved_tensors
-        weighted, to_left, to_right, to_share = upstream * product, [], [], []
+        weighted = upstream * product
+        to_left = []
+        to_right = []
+        to_share = []
         for left, right, own in _column_chunks(u1[..., :, None, :], u2[..., None, :, :], share[..., None, :]):
             offset = left - right
             varying = (-0.5 * offset.square()).exp()
@@ -95,7 +98,9 @@ def _matern_decay(offset: Tensor, nu: float) -> Tensor:
 class _MaternProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u1: Tensor, u2: Tensor, nu: float) -> Tensor:
-        total, product, one = None, None, u1.new_ones(())
+        total = None
+        product = None
+        one = u1.new_ones(())
         for left, right in _column_chunks(u1[..., :, None, :], u2[..., None, :, :]):
             r = (left - right).abs_()
             polynomial = one.expand_as(r) if nu == 0.5 else r + 1.0
@@ -111,7 +116,9 @@ class _MaternProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         u1, u2, correlation = ctx.saved_tensors
-        weighted, to_left, to_right = upstream * correlation, [], []
+        weighted = upstream * correlation
+        to_left = []
+        to_right = []
         for left, right in _column_chunks(u1[..., :, None, :], u2[..., None, :, :]):
             slopes = _matern_decay(left - right, ctx.nu) * weighted
             to_left.append(slopes.sum_to_size(left.shape))

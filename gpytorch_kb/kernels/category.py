@@ -18,7 +18,10 @@ class Category(Factor):
     name, max_order = "category", math.inf
 
     def __init__(self, column: int, choice: Choice, table: Tensor, origin: Tensor | float, lengthscale: Tensor) -> None:
-        self.columns, self.choice, self.table, self.origin = (column,), choice, table, origin
+        self.columns = (column,)
+        self.choice = choice
+        self.table = table
+        self.origin = origin
         self.lengthscale = lengthscale
 
     def _indicators(self, points: Tensor) -> Tensor:

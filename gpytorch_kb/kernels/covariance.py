@@ -61,7 +61,8 @@ def _block_amplitudes(warped: Warped, block: Block, first: int) -> Tensor:
 
 def _site_amplitudes(warped: Warped, groups: Sequence[Group]) -> list[Tensor]:
     """Those factors for each group's projections."""
-    found, first = [], 0
+    found = []
+    first = 0
     for group in groups:
         amplitudes = []
         for block in group.blocks:
@@ -77,7 +78,9 @@ class _BranchPairs:
     """The branches' covariances, joined along the members."""
 
     def __init__(self, pairs: Sequence[ProductPair], sizes: Sequence[int], diag: bool) -> None:
-        self.pairs, self.sizes, self.events = pairs, sizes, 1 if diag else 2
+        self.pairs = pairs
+        self.sizes = sizes
+        self.events = 1 if diag else 2
         self._joined: dict[tuple[Wrt, Wrt], Tensor] = {}
 
     def __call__(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
@@ -113,7 +116,9 @@ class Covariance:
         sites_of: SitesOf,
     ) -> None:
         _keep_working_memory()
-        self.warp, self.derived, self.sizes = warp, derived, [branch.members for branch in branches]
+        self.warp = warp
+        self.derived = derived
+        self.sizes = [branch.members for branch in branches]
         self.groups = boundaries.layout.groups if boundaries else []
         locations: Sequence[Tensor | None] = [None] * len(branches)
         if boundaries:
@@ -187,7 +192,9 @@ class Covariance:
         return tiles
 
     def _weights_of(self, number: int, segment: Segment) -> Tensor:
-        group, warped, each = self.groups[number], segment.warped, []
+        group = self.groups[number]
+        warped = segment.warped
+        each = []
         terms = [
             warped.terms(wrt, block.columns) if warped else [(wrt, None)]
             for block in group.blocks
@@ -237,7 +244,8 @@ def _tile(pair: SlopedPair, first: Segment, second: Segment, scale: Tensor | Non
     if first.warped is None or second.warped is None:
         tile = pair(first.wrt, second.wrt)
         return tile if scale is None else tile * (scale[..., None] if diag else scale[..., None, None])
-    terms, rights = [], _right_terms(second.warped.terms(second.wrt), scale, diag)
+    terms = []
+    rights = _right_terms(second.warped.terms(second.wrt), scale, diag)
     for wrt1, left in first.warped.terms(first.wrt):
         row = reduce(add, [pair(wrt1, wrt2) * right for wrt2, right in rights])
         left = left if diag else left.unsqueeze(-1)

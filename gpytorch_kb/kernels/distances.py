@@ -24,7 +24,8 @@ class Expanded:
     """Some points, ready for one matrix product to give their distances from others. Centring keeps its terms small."""
 
     def __init__(self, u: Tensor) -> None:
-        self.points, self.centre = u, u.detach().mean(-2, keepdim=True)
+        self.points = u
+        self.centre = u.detach().mean(-2, keepdim=True)
         centred, half, ones = self.own = _with_half_squares(u - self.centre)
         self.terms = torch.cat([centred, ones, half], -2)
 

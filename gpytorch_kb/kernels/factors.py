@@ -90,7 +90,8 @@ class Stationary(Factor):
     """The product of one correlation k per column, each of the offset over the `... x 1 x d` lengthscale."""
 
     def __init__(self, columns: Sequence[int], lengthscale: Tensor) -> None:
-        self.columns, self.lengthscale = tuple(columns), lengthscale
+        self.columns = tuple(columns)
+        self.lengthscale = lengthscale
         self.normals = len(self.columns)
 
     def on(self, columns: Sequence[int]) -> "Stationary":
@@ -166,8 +167,13 @@ class _StationaryPair:
     def __init__(
         self, factor: Stationary, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin]
     ) -> None:
-        self.factor, self.x1, self.x2, self.columns, self.diag = factor, x1.points, x2.points, columns, diag
-        self.sides, self.pins = (x1, x2), pins
+        self.factor = factor
+        self.x1 = x1.points
+        self.x2 = x2.points
+        self.columns = columns
+        self.diag = diag
+        self.sides = (x1, x2)
+        self.pins = pins
         self.pinned_columns = tuple(column for pin in pins for column in pin.columns)
         self._column_ratios: dict[tuple[int, int, int], Tensor] = {}
         self._ratios_across: dict[tuple, Tensor] = {}
@@ -176,7 +182,10 @@ class _StationaryPair:
     @lazy
     def _unpinned_and_leaks(self) -> tuple[Tensor | None, list[Tensor]]:
         """None stands for ones."""
-        factor, (x1, x2), pins, between = self.factor, self.sides, self.pins, None
+        factor = self.factor
+        (x1, x2) = self.sides
+        pins = self.pins
+        between = None
         if self.diag and x1 is x2:
             unpinned = None if pins else x1.points.new_ones(x1.points.shape[:-1])
         elif pins and pins[0].columns == self.columns:
@@ -212,9 +221,12 @@ class _StationaryPair:
     def _pinned(self, wrt1: Wrt, wrt2: Wrt) -> Tensor:
         if not (wrt1 or wrt2) and (closed := self._in_closed_form()) is not None:
             return closed
-        (x1, x2), (product, leaks) = self.sides, self._unpinned_and_leaks
+        (x1, x2) = self.sides
+        (product, leaks) = self._unpinned_and_leaks
         for pin, leak in zip(self.pins, leaks, strict=True):
-            own1, own2, term = restrict(wrt1, pin.columns), restrict(wrt2, pin.columns), leak
+            own1 = restrict(wrt1, pin.columns)
+            own2 = restrict(wrt2, pin.columns)
+            term = leak
             if own1 or own2:
                 ends = mul(*as_pair(self.factor.slopes(x1, pin, own1), self.factor.slopes(x2, pin, own2), self.diag))
                 term = ends + ends * leak - reduce(mul, [self._ratio(column, own1, own2) for column in {*own1, *own2}])
@@ -237,7 +249,8 @@ class _StationaryPair:
         """The `... x n x m x c` ratios of a derivative at the first points."""
         if (order, columns) not in self._ratios_across:
             length = take(self.factor.lengthscale, columns)
-            u1, u2 = take(self.x1, columns) / length, take(self.x2, columns) / length
+            u1 = take(self.x1, columns) / length
+            u2 = take(self.x2, columns) / length
             offsets = u1 - u2 if self.diag else (u1[..., :, None, :] - u2[..., None, :, :]).flatten(-3, -2)
             ratios = self.factor.on(columns).ratio(order, offsets) / length**order
             self._ratios_across[order, columns] = (
@@ -253,7 +266,8 @@ class _StationaryPair:
         return slopes
 
     def curvature(self, columns: tuple[int, ...]) -> Curvature:
-        values, ratios = self((), ())[..., None], self._across(1, columns)
+        values = self((), ())[..., None]
+        ratios = self._across(1, columns)
         if self.factor.is_radial:
             length = take(self.factor.lengthscale, columns)
             return Curvature(
@@ -268,10 +282,13 @@ class Opaque(Factor):
     max_order = 0
 
     def __init__(self, column: int, name: str, function: Callable[[Tensor, Tensor, bool], Tensor]) -> None:
-        self.columns, self.name, self.function = (column,), name, function
+        self.columns = (column,)
+        self.name = name
+        self.function = function
 
     def pair(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool, pins: Sequence[Pin] = ()) -> Pair:
-        first, second = take(x1.points, columns), take(x2.points, columns)
+        first = take(x1.points, columns)
+        second = take(x2.points, columns)
         covariance = self.function(first, second, diag)
         for pin in pins:
             site = take(pin.site, columns)

@@ -23,7 +23,8 @@ class FourierFeatures:
     def __init__(
         self, factors: Sequence[Factor], warp: Warp | None, derived: DerivedInput | None, count: int, seed: int
     ) -> None:
-        dim, like = sum(factor.normals for factor in factors), getattr(factors[0], "lengthscale", torch.empty(0))
+        dim = sum(factor.normals for factor in factors)
+        like = getattr(factors[0], "lengthscale", torch.empty(0))
         uniform = SobolEngine(dim + 1, scramble=True, seed=seed).draw(count // 2, dtype=torch.float64).to(like.device)
         widenings = uniform.new_tensor(WIDENINGS)
         chosen = widenings[(uniform[:, :1] * len(widenings)).long()]
@@ -32,8 +33,11 @@ class FourierFeatures:
         oversampling = (squares * (1 - widenings**-2) / 2 - dim * widenings.log()).exp().mean(1)
         draws = normal.split([factor.normals for factor in factors], 1)
         parts = [factor.frequencies(own).detach() for factor, own in zip(factors, draws, strict=True)]
-        self.warp, self.derived, self.frequencies = warp, derived, join(parts, -1)
-        self.factors, self.seed = factors, seed
+        self.warp = warp
+        self.derived = derived
+        self.frequencies = join(parts, -1)
+        self.factors = factors
+        self.seed = seed
         columns = normal.new_tensor([column for factor in factors for column in factor.columns]).long()
         blank = self.frequencies.new_zeros(*self.frequencies.shape[:-1], like.shape[-1])
         self.frequencies = blank.index_copy(-1, columns, self.frequencies)

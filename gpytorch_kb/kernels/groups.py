@@ -35,7 +35,8 @@ def _sum_of_products(terms: list[tuple[Term, Term]]) -> Term | None:
 
 class GroupAlgebra:
     def __init__(self, group: Group, sites: Sequence[Sites]) -> None:
-        self.group, self.sites = group, sites
+        self.group = group
+        self.sites = sites
         self.columns = tuple(column for block in group.blocks for column in block.columns)
         self._updates: dict[tuple, tuple[Tensor, Tensor]] = {}
 
@@ -64,14 +65,16 @@ class GroupAlgebra:
         # So far, index 0 along a block means the rest, (I - P) f. Restate it in values of f.
         for b, weights in enumerate(by_block):
             along = known.unflatten(-1, (int(np.prod(self.group.shape[:b])), self.group.shape[b], -1))
-            rest, sites = along[..., :1, :], along[..., 1:, :]
+            rest = along[..., :1, :]
+            sites = along[..., 1:, :]
             known = torch.cat([rest, sites - weights[..., None, :, None] * rest], -2).flatten(-3)
         return known[..., self.group.known]
 
     @once_per_side
     def _features(self, x: Side, wrt: Wrt, blocks: tuple[int, ...], known_bytes: bytes) -> Tensor:
         """Their inner product is what the known points of a grid leave of its span."""
-        known, members = np.frombuffer(known_bytes, bool).copy(), [self.sites[b] for b in blocks]
+        known = np.frombuffer(known_bytes, bool).copy()
+        members = [self.sites[b] for b in blocks]
         weights = row_kronecker([sites.weights(x, restrict(wrt, sites.columns)) for sites in members])
         return (weights[..., ~known] if known.any() else weights) @ self._update(blocks, known)[0]
 

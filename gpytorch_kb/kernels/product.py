@@ -117,7 +117,8 @@ def remainder(by_group: list[Tensor], values: Tensor) -> Tensor:
 
 def remainder_of_one(by_group: list[Tensor], groups: Sequence[Group], points: Tensor, wrt: Wrt) -> Tensor:
     """The `... x n` values of (I - P) 1, at a cost that is linear in the number of groups."""
-    each, elsewhere = [], set(wrt)
+    each = []
+    elsewhere = set(wrt)
     for group, weights in zip(groups, by_group, strict=True):
         own = elsewhere.intersection(column for block in group.blocks for column in block.columns)
         # A constant survives only the projections that take no derivative of it.

@@ -28,7 +28,8 @@ class Radial(Factor):
     is_radial = True
 
     def __init__(self, columns: Sequence[int], lengthscale: Tensor, ridge: Tensor | None = None) -> None:
-        self.columns, self.lengthscale = tuple(columns), lengthscale
+        self.columns = tuple(columns)
+        self.lengthscale = lengthscale
         self.lengths = take(lengthscale, self.columns) if columns else lengthscale
         self.ridge = None if ridge is None or not columns else take(ridge, self.columns)
         self.normals = len(self.columns) + 1 + (1 if ridge is None else ridge.shape[-2])
@@ -64,8 +65,11 @@ class Radial(Factor):
 
 class _RadialPair:
     def __init__(self, factor: Radial, x1: Side, x2: Side, diag: bool) -> None:
-        self.factor, self.diag, self.still = factor, diag, diag and x1 is x2
-        self.x1, self.x2 = x1, x2
+        self.factor = factor
+        self.diag = diag
+        self.still = diag and x1 is x2
+        self.x1 = x1
+        self.x2 = x2
         self.e = (
             x1.points.new_zeros(x1.points.shape[:-1]) if self.still else factor.exponent(x1, x2, factor.columns, diag)
         )
@@ -77,7 +81,8 @@ class _RadialPair:
 
     def _ends(self, columns: tuple[int, ...]) -> list[Tensor]:
         """At each side, the `... x n x c` terms whose difference is minus the slope of e at the first points."""
-        factor, count = self.factor, len(self.factor.columns)
+        factor = self.factor
+        count = len(self.factor.columns)
         own = [*map(factor.columns.index, columns)] if len(columns) < count else range(count)
         ends = [take(u, own) / take(factor.lengthscale, columns) for u in self._sides]
         if factor.ridge is None:
@@ -99,7 +104,8 @@ class _RadialPair:
         return self._found["across", columns]
 
     def _curvature(self, first: int, second: int) -> Tensor:
-        curvature, ridge = (first == second) / self.factor.lengthscale[..., first].square(), self.factor.ridge
+        curvature = (first == second) / self.factor.lengthscale[..., first].square()
+        ridge = self.factor.ridge
         if ridge is not None:
             one, other = (ridge[..., self.factor.columns.index(column)] for column in (first, second))
             curvature = curvature + (one * other).sum(-1, keepdim=True)
@@ -109,7 +115,8 @@ class _RadialPair:
         return vector if self.diag else vector[..., None, :]
 
     def _ridge(self, columns: tuple[int, ...]) -> Tensor:
-        ridge, own = self.factor.ridge, self.factor.columns
+        ridge = self.factor.ridge
+        own = self.factor.columns
         assert ridge is not None
         return ridge if len(columns) == len(own) else ridge[..., [*map(own.index, columns)]]
 
@@ -184,7 +191,8 @@ class _MaternProfile(torch.autograd.Function):
     def forward(ctx: Any, e: Tensor, order: int) -> Tensor:
         ctx.save_for_backward(e)
         ctx.order = order
-        r, terms = (-10.0 * e).clamp_min_(1e-16).sqrt_(), _matern_terms(order)
+        r = (-10.0 * e).clamp_min_(1e-16).sqrt_()
+        terms = _matern_terms(order)
         value = torch.full_like(r, float(terms[max(terms)]))
         for power in range(max(terms) - 1, min(terms) - 1, -1):
             value.mul_(r).add_(float(terms.get(power, 0)))

@@ -23,7 +23,8 @@ class Side:
     """The `... x n x d` points on one side of a covariance. It keeps what depends on them alone."""
 
     def __init__(self, points: Tensor) -> None:
-        self.points, self.found = points, dict[Hashable, object]()
+        self.points = points
+        self.found = dict[Hashable, object]()
 
 
 def once_per_side(method: Method) -> Method:

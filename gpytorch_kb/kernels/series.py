@@ -103,7 +103,8 @@ class MixedSites(Sites):
     def __init__(self, factor: Gaussian, block: Block, locations: Tensor, span: Tensor) -> None:
         super().__init__(factor, block, locations)
         self.close = take(factor.lengthscale, self.columns) >= span
-        long, short = factor.lengthscale.where(self.close, span), factor.lengthscale.where(~self.close, span)
+        long = factor.lengthscale.where(self.close, span)
+        short = factor.lengthscale.where(~self.close, span)
         self.series = SeriesSites(Gaussian(factor.columns, long), block, locations)
         self.anchored = AnchoredSites(Gaussian(factor.columns, short), block, locations)
 
@@ -115,7 +116,8 @@ class MixedSites(Sites):
         return torch.where(self.close, self.series.weights(x, wrt), self.anchored.weights(x, wrt))
 
     def _residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
-        series, anchored = self.series.residual(x1, x2, diag), self.anchored.residual(x1, x2, diag)
+        series = self.series.residual(x1, x2, diag)
+        anchored = self.anchored.residual(x1, x2, diag)
         close = self.close[..., 0] if diag else self.close
         return lambda wrt1, wrt2: torch.where(close, series(wrt1, wrt2), anchored(wrt1, wrt2))
 

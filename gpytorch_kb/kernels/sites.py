@@ -21,7 +21,10 @@ class Sites(ABC):
     """The share of the unconditioned variance by which the residual covariance may be off, over machine precision."""
 
     def __init__(self, factor: Factor, block: Block, locations: Tensor) -> None:
-        self.factor, self.block, self.columns, self.locations = factor, block, block.columns, locations
+        self.factor = factor
+        self.block = block
+        self.columns = block.columns
+        self.locations = locations
         self.orders = [site.wrt for site in block.sites]
         self.side = Side(locations)
 
@@ -47,7 +50,8 @@ class Sites(ABC):
     @once_per_side
     def weights(self, x: Side, wrt: Wrt) -> Tensor:
         """The `... x n x p` kriging weights of the derivative `wrt` on the sites."""
-        weights, hits = self._weights(x, wrt), self._hits(x, wrt)
+        weights = self._weights(x, wrt)
+        hits = self._hits(x, wrt)
         return weights if hits is None else _settle(weights, hits.any(-1, keepdim=True), hits)
 
     def residual(self, x1: Side, x2: Side, diag: bool) -> Pair:
@@ -59,7 +63,8 @@ class Sites(ABC):
             found = pair(wrt1, wrt2)
             for side, hits in enumerate((self._hits(x1, wrt1), self._hits(x2, wrt2))):
                 if hits is not None:
-                    found = _settle(found, as_pair(on_site := hits.any(-1), on_site, diag)[side], 0.0)
+                    on_site = hits.any(-1)
+                    found = _settle(found, as_pair(on_site, on_site, diag)[side], 0.0)
             return found
 
         return covariance

@@ -46,7 +46,8 @@ class SlopeTiles:
     """Carries a pair's slopes through any warp, and lays them out as rows."""
 
     def __init__(self, pair: SlopedPair, scale: Tensor | None, diag: bool) -> None:
-        self.pair, self.diag = pair, diag
+        self.pair = pair
+        self.diag = diag
         self.scale = None if scale is None else scale[(..., None, None, None)[: 4 - diag]]
 
     def _sides(self, vector: Tensor, side: int) -> Tensor:
@@ -72,7 +73,8 @@ class SlopeTiles:
         """The `... x n x cm` covariance of one derivative with the slopes."""
         each = []
         for wrt, coefficients in [(first.wrt, None)] if first.warped is None else first.warped.terms(first.wrt):
-            slopes, common = self._slopes(wrt, second), self._common(coefficients, second)
+            slopes = self._slopes(wrt, second)
+            common = self._common(coefficients, second)
             each.append(slopes if common is None else common * slopes)
         return _along(sum(each[1:], each[0]), second.along).mT.flatten(-2)
 
@@ -92,7 +94,8 @@ class SlopeTiles:
 
     def _with_slopes(self, first: Segment, second: Segment) -> Tensor:
         """The `... x cn x cm` covariance of the slopes, or with `diag` their `... x cn` variances."""
-        (terms, diagonal), along = self.curvature(first, second), second.along
+        (terms, diagonal) = self.curvature(first, second)
+        along = second.along
         if self.diag:
             return sum((weight * left * right for weight, left, right in terms), diagonal).mT.flatten(-2)
         diagonal = _along(diagonal, None if along is None else along.square())
@@ -117,7 +120,8 @@ class _Assemble(torch.autograd.Function):
     def forward(ctx: Any, left: Tensor, right: Tensor, diagonal: Tensor) -> Tensor:
         *batch, n, m, c, _ = left.shape
         ctx.save_for_backward(left, right)
-        ctx.shape, tile = diagonal.shape, left.new_empty(*batch, c, n, c, m)
+        ctx.shape = diagonal.shape
+        tile = left.new_empty(*batch, c, n, c, m)
         firsts = left.movedim((-1, -2), (0, -3)).contiguous()[..., None, :]
         seconds = right.movedim(-1, 0).mT.contiguous()[..., None, :, :, :]
         torch.mul(firsts[0], seconds[0], out=tile)

@@ -57,9 +57,11 @@ class Squeeze(NamedTuple):
 
     def _closed(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """p / 2, and the tanh at the box's lower end, at its upper end and at x."""
-        first, last = self._opened(self.lower), self._opened(self.upper)
+        first = self._opened(self.lower)
+        last = self._opened(self.upper)
         half = (last - first) / 2
-        rate, middle = self.tail.exp() * (2 / half).clamp_max(1) / 2, first + half * (1 + self.middle)
+        rate = self.tail.exp() * (2 / half).clamp_max(1) / 2
+        middle = first + half * (1 + self.middle)
         low, high, here = ((rate * (s - middle)).tanh() for s in (first, last, self._opened(x.clamp(-FAR, FAR))))
         return rate, low, high, here
 
@@ -69,7 +71,9 @@ class Squeeze(NamedTuple):
 
     def slope(self, x: Tensor) -> Tensor:
         """In closed form, since a fit to gradients needs it at every step."""
-        (rate, low, high, here), width, x = self._closed(x), self.upper - self.lower, x.clamp(-FAR, FAR)
+        (rate, low, high, here) = self._closed(x)
+        width = self.upper - self.lower
+        x = x.clamp(-FAR, FAR)
         logged = self.limits == LOGARITHMIC
         of_log = (x > 1 / FAR) / x.where(logged, 1.0).clamp_min(1 / FAR)
         opening = torch.where(logged, of_log, GENTLENESS / width * (1 + self._from_origin(x).square()).rsqrt())

@@ -39,7 +39,8 @@ class Gaussian(Stationary):
     def leak(self, x1: Side, x2: Side, pin: Pin, diag: bool, between: Tensor | None) -> Tensor:
         if diag and x1 is x2:
             return super().leak(x1, x2, pin, diag, between)
-        a1, a2 = self.offsets(x1, pin), self.offsets(x2, pin)
+        a1 = self.offsets(x1, pin)
+        a2 = self.offsets(x2, pin)
         large = not diag and a1.shape[-1] == 1 and a1.numel() * a2.shape[-2] > LARGE
         if large and (largest := (a1.abs().max() * a2.abs().max()).item()) < 4:
             # Taylor's series, as one matrix product, is three times as quick as expm1.
@@ -147,8 +148,10 @@ class Matern(Stationary):
 
     def __init__(self, columns: Sequence[int], lengthscale: Tensor, nu: float) -> None:
         super().__init__(columns, lengthscale)
-        self.nu, self.rate = nu, math.sqrt(2 * nu)
-        self.name, self.max_order = f"Matern {2 * nu:g}/2", int(nu)
+        self.nu = nu
+        self.rate = math.sqrt(2 * nu)
+        self.name = f"Matern {2 * nu:g}/2"
+        self.max_order = int(nu)
 
     def correlation(self, x1: Side, x2: Side, columns: tuple[int, ...], diag: bool) -> Tensor:
         u1, u2 = self.sides(x1, x2, columns)

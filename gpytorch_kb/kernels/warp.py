@@ -46,7 +46,8 @@ class Warp:
     def shape(self) -> tuple[Tensor, Tensor]:
         """b - 1, and the factor on t: b, or one over the bend."""
         if not self.logarithmic:
-            return (excess := self.bend.expm1()), excess + 1.0
+            excess = self.bend.expm1()
+            return excess, excess + 1.0
         # A bend of zero would give 0 / 0. A tiny one gives the same points, but only round-off for its own gradient.
         nudge = 1e-6 if self.bend.requires_grad else 1e-30
         bend = self.bend.add(self.bend.detach().abs() < nudge / 10, alpha=nudge)
@@ -70,7 +71,9 @@ class Warped:
     """`... x n x d` points after a warp, and the chain rule at them."""
 
     def __init__(self, warp: Warp, x: Tensor) -> None:
-        self.warp, self.raw, (self.excess, self.factor) = warp, x, warp.shape
+        self.warp = warp
+        self.raw = x
+        (self.excess, self.factor) = warp.shape
         if (squeeze := warp.squeeze) is not None:
             derivatives = derivatives_of(squeeze.slope, x)
             self._squeezed = Remembered(lambda wrt: derivatives(len(wrt) - 1))
@@ -87,7 +90,8 @@ class Warped:
         elif outside:
             floor = (1 + self.excess).clamp_max(1) / LOG_REACH
             mirrored = self.denominator < floor
-            self.denominator, self.turn = (2 * floor - self.denominator).where(mirrored, 1 + scaled), 1 - 2 * mirrored
+            self.denominator = (2 * floor - self.denominator).where(mirrored, 1 + scaled)
+            self.turn = 1 - 2 * mirrored
             beyond = 2 * floor.log() - self.denominator.log()
             self.bent = beyond.where(mirrored, scaled.where(~mirrored, 0.0).log1p()) * self.factor
         else:
@@ -140,7 +144,8 @@ class Warped:
     def _chain(self, column: int, order: int) -> list[Tensor]:
         """The c_j with (s F)^(order) = s sum_j c_j F^(j), by Faa di Bruno's and Leibniz's rules."""
         if (column, order) not in self._chains:
-            slopes, width = [self.derivative(column, n + 1) for n in range(order)], self.warp.width[..., column]
+            slopes = [self.derivative(column, n + 1) for n in range(order)]
+            width = self.warp.width[..., column]
             growth = (self.log_amplitudes[..., column].abs() < MAX_LOG_AMPLITUDE) * self.warp.growth[..., column]
             chain = [growth * slopes[0], width * slopes[0]]
             if order > 1:

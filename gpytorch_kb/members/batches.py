@@ -39,7 +39,8 @@ def batches(members: Sequence[Member], data: TrainingData, rows: int) -> list[li
     most = max(1, tuning.BATCH_ENTRIES // max(rows, 1) ** 2)
     found = defaultdict[Hashable, list[tuple[dict[str, str], list[int]]]](list)
     for place in sorted(range(len(members)), key=lambda place: _branch(members[place])):
-        own, alike = _families(members[place]), found[_key(members[place], data)]
+        own = _families(members[place])
+        alike = found[_key(members[place], data)]
         for families, places in alike:
             if len(places) < most and families | own == own | families:
                 families.update(own)

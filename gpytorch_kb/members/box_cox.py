@@ -93,7 +93,8 @@ class BoxCox(OutputTransform, saved_as="box_cox"):
         return derivative
 
     def forward(self, y: Tensor) -> Derivatives:
-        ratio, power = y / self.origin, self._power
+        ratio = y / self.origin
+        power = self._power
         is_curved = ratio.detach().clamp(*self._curved_span) == ratio
         curved = ratio if is_curved.all() else ratio.clamp(*self._curved_span)
         log = curved.log()
@@ -103,14 +104,16 @@ class BoxCox(OutputTransform, saved_as="box_cox"):
         return self._derivatives(self.origin * value, log, is_curved, power - 1, -1.0)
 
     def inverse(self, z: Tensor) -> Derivatives:
-        ratio, power = z / self.origin, self._power
+        ratio = z / self.origin
+        power = self._power
         log = (power * ratio).log1p() / power
         value = log.exp()
         is_curved = value.detach().clamp(*self._curved_span) == value
         if not is_curved.all():
             lowest, highest = ((power * end.log()).expm1() / power for end in self._curved_span)
             curved = ratio.clamp(lowest, highest)
-            log, is_curved = (power * curved).clamp_min(-1 + 1e-15).log1p() / power, ratio == curved
+            log = (power * curved).clamp_min(-1 + 1e-15).log1p() / power
+            is_curved = ratio == curved
             value = log.exp() + ((1 - power) * log).exp() * (ratio - curved)
         return self._derivatives(self.origin * value, log, is_curved, 1 - power, -power)
 
@@ -150,7 +153,8 @@ class Log(BoxCox, saved_as="log"):
 def _anchors(problem: Problem, rows: Observations, others: Tensor) -> Tensor:
     """`... x 3`, or NaN for an output that has no one sign. `others` are any further values of it."""
     known, edges = problem.known_values(rows)
-    seen, logs = join([rows.level, known.flatten(-2), others], -1, 1), rows.level.abs().log()
+    seen = join([rows.level, known.flatten(-2), others], -1, 1)
+    logs = rows.level.abs().log()
     sign = seen[..., :1].sign()
     suits = (seen * sign > 0).all(-1) & (edges * sign >= -1e-12 * rows.level[..., :1].abs()).all(-1)
     if not problem.options.log_output:  # Beside a boundary that is in effect zero, a logarithm would plunge unseen.

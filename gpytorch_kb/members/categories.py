@@ -60,11 +60,13 @@ class Likeness(Part, saved_as="likeness"):
     @classmethod
     def start(cls, problem: Problem, member: Member) -> Part | None:
         """Each level starts at its effect on what the member emulates. A level with no run is like any other."""
-        categories, rows = problem.levels.categories, problem.data.observations
+        categories = problem.levels.categories
+        rows = problem.data.observations
         rows = rows[rows.kind == 0]
         if not (categories and len(rows) and problem.has_every_category):
             return None
-        values, counts = member.latent(problem.data, rows), _counts(categories)
+        values = member.latent(problem.data, rows)
+        counts = _counts(categories)
         terms = torch.cat([problem.to_unit(rows.points) * ~problem.is_category, *categories.indicators(rows.points)], 1)
         terms = terms - terms.mean(0)
         effects = torch.linalg.solve(terms.T @ terms + SHRINKAGE * torch.eye(terms.shape[1]).to(terms), values @ terms)
@@ -111,9 +113,13 @@ def _table(reach: Tensor, place: Tensor, loading: Tensor, own_share: Tensor) -> 
 
 def with_categories(prior: Prior, member: Member, categories: Levels, fixed: Collection[int]) -> Prior:
     """That of a member or a batch, with a factor for each category. Boundaries lie in the `fixed` columns."""
-    branches, is_warped = prior.branches, prior.warp is not None
-    counts, lengthscale, (lower, upper) = _counts(categories), member.settled().kernel.lengthscale, member.box
-    zeros, sizes = lower.new_zeros(sum(counts)), [branch.members for branch in branches]
+    branches = prior.branches
+    is_warped = prior.warp is not None
+    counts = _counts(categories)
+    lengthscale = member.settled().kernel.lengthscale
+    (lower, upper) = member.box
+    zeros = lower.new_zeros(sum(counts))
+    sizes = [branch.members for branch in branches]
     likeness = member.likeness or Likeness(zeros, zeros, lower.new_ones(len(counts)))
     numbers = likeness.place.split(counts, -1), likeness.loading.split(counts, -1), likeness.own_share.split(1, -1)
     factors = [list(branch.factors) for branch in branches]

@@ -67,12 +67,14 @@ class Conditioned:
     def _latent_rows(self, rows: Observations) -> _LatentRows:
         member = self.member
         values, gains = member.latent_rows(rows, rows.rows, self.output)
-        noise, suits = member.noise(self.data, rows), self.suits
+        noise = member.noise(self.data, rows)
+        suits = self.suits
         if gains is not None:
             suits = suits & (values * gains).isfinite().all(-1)
             suits = suits if member.transform is None else suits & member.transform.suits(rows.level)
             if not suits.all():
-                values, gains = values.where(suits[..., None], 0.0), gains.where(suits[..., None], 1.0)
+                values = values.where(suits[..., None], 0.0)
+                gains = gains.where(suits[..., None], 1.0)
         resolution = member.floor(self.data, rows)
         if member.noise_allowance is not None:
             noise = resolution + member.noise_allowance.factor * (noise - resolution)
@@ -80,7 +82,8 @@ class Conditioned:
             resolution = rows.floor * (member.variance.outputscale / self.data.scales.spread**2)
             noise = noise - rows.floor + resolution
         elif gains is not None:
-            noise, resolution = noise * square(gains), resolution * square(gains)
+            noise = noise * square(gains)
+            resolution = resolution * square(gains)
         return _LatentRows(values, noise, resolution, member.shared_errors(rows, gains, self.factor), suits)
 
     def would_suit(self, rows: Observations) -> bool:
@@ -88,14 +91,16 @@ class Conditioned:
 
     def is_misled_by(self, rows: Observations, earlier: Observations) -> Tensor:
         """`...` flags: whether its map takes one of these further values, ordinary as it is, far from the others."""
-        rows, earlier = rows[rows.kind == 0], earlier[earlier.kind == 0]
+        rows = rows[rows.kind == 0]
+        earlier = earlier[earlier.kind == 0]
         if self.output.is_identity or not (len(rows) and len(earlier)):
             return torch.zeros_like(self.suits)
 
         def is_far(gaps: Tensor, seen: Tensor) -> Tensor:
             return gaps.abs() > tuning.SURPRISE_SHARE * (seen.amax(-1, True) - seen.amin(-1, True))
 
-        latent, expected = self._latent_rows(rows), cast(MappedMoments, self.mapped(self.latent).at(rows.rows))
+        latent = self._latent_rows(rows)
+        expected = cast(MappedMoments, self.mapped(self.latent).at(rows.rows))
         gaps = latent.values - expected.latent.mean
         is_surprising = gaps.abs() > tuning.SURPRISE_DEVIATIONS * (expected.latent.variance + latent.noise).sqrt()
         is_ordinary = ~is_far(rows.values - expected.mean, earlier.values)
@@ -162,10 +167,12 @@ class Conditioned:
     def largest_miss(self, rows: Observations) -> Tensor:
         """`...`: how far round-off lets the mean lie from any of the values. `rows` must be all that it was given."""
         latent = self.latent.merged()
-        (layer,), count = latent.layers, int((rows.kind == 0).sum())
+        (layer,) = latent.layers
+        count = int((rows.kind == 0).sum())
         if layer.reduction or not count:
             return layer.root.new_zeros(())
-        order, own = rows.layer.argsort(stable=True).argsort()[:count], self._latent_rows(rows)
+        order = rows.layer.argsort(stable=True).argsort()[:count]
+        own = self._latent_rows(rows)
         nugget = latent.nugget * torch.linalg.vector_norm(layer.root, dim=-1).square()
         shifts = (nugget[..., order] + own.resolution[..., :count]) * latent.weights[0][..., order]
         if self.output.is_identity:

@@ -77,11 +77,14 @@ class Departure(Part, saved_as="departure"):
             squeeze = squeeze.on(columns)
             faces = squeeze(faces)
         categories = data.scales.levels.categories.on(columns)
-        at, is_category = faces, categories.flags(faces)
-        faces, far = faces.masked_fill(is_category, 0.0), far.masked_fill(is_category, 1.0)
+        at = faces
+        is_category = categories.flags(faces)
+        faces = faces.masked_fill(is_category, 0.0)
+        far = far.masked_fill(is_category, 1.0)
         closeness = Warp(faces, far - faces, self.approach[..., None, columns], 0 * faces, squeeze=squeeze)
         fade = self.fade[..., None] if self.fade.any() else None
-        size, used = self.size if self.has_one_sign else None, None if self.used.all() else self.used
+        size = self.size if self.has_one_sign else None
+        used = None if self.used.all() else self.used
         return FromFaces(data.boundaries, columns, closeness, categories, at, fade, size, used)
 
     def sized_for(self, member: Member, data: TrainingData, rows: Observations) -> Self:

@@ -119,7 +119,8 @@ class Ensemble:
 
     def _noise_shares(self, part_of: Callable[[Member], Noise | PossibleNoise | None]) -> Tensor:
         """What each member adds to the variance of one kind of noise."""
-        members, none = [self.members[place] for place in self.used], self.weights.new_zeros(1)
+        members = [self.members[place] for place in self.used]
+        none = self.weights.new_zeros(1)
         variances = torch.cat([none if (noise := part_of(member)) is None else noise.variance for member in members])
         if self.weights.ndim > 1:  # An output's noise is in proportion to its variance, before calibration.
             variances = variances * self.factors / _calibrations(members)
@@ -138,7 +139,8 @@ class Ensemble:
         is_measurable = self.weights.ndim > 1 and math.isnan(self.data.new_variance)
         if not (is_measurable and (rows := self.rows()).repeats.any()):
             return self._noise_shares(lambda member: member.run_noise)
-        loudness, count = self._loudness_at(rows.points), rows.repeats.sum()
+        loudness = self._loudness_at(rows.points)
+        count = rows.repeats.sum()
         variances = rows.scatter[:, 0] @ loudness.reciprocal().T / count
         log_likelihoods = -0.5 * (count * variances.clamp_min(1e-300).log() + loudness.log() @ rows.repeats)
         return log_likelihoods.softmax(-1) * variances
@@ -154,7 +156,8 @@ class Ensemble:
     def left_out(self, rows: Observations, groups: Tensor) -> tuple[Tensor, Tensor]:
         """The mixture's mean and variance at each of the rows that are values, given the other groups."""
         each = [batch.left_out(rows, groups) for batch in self.batches]
-        means, variances = self.of_members([e.mean for e in each], 1), self.of_members([e.variance for e in each], 1)
+        means = self.of_members([e.mean for e in each], 1)
+        variances = self.of_members([e.variance for e in each], 1)
         mean = mixture_mean(self.weights, means)
         disagreement = weighted_sum(self.weights, square(means - mean.unsqueeze(-2)))
         return mean, disagreement + weighted_sum(self.weights * self.factors, variances)

@@ -48,7 +48,9 @@ class BoundaryErrors(Part, saved_as="errors"):
     def ranges(self, problem: Problem) -> Ranges:
         if not any(known.error for known in problem.data.layout.stated):
             return {}
-        ones, inferred, ranges = torch.ones_like(self.length), _inferred(problem), {}
+        ones = torch.ones_like(self.length)
+        inferred = _inferred(problem)
+        ranges = {}
         if problem.learnt.errors and inferred.any():
             ranges["variance"] = VARIANCE._replace(unit=problem.variance * ones, moves=inferred)
         if problem.learnt.error_lengths:

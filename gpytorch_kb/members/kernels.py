@@ -210,7 +210,8 @@ class Ridged(Multiquadric, saved_as="ridged_multiquadric"):
         if problem.is_wide:
             return Multiquadric(member.kernel.lengthscale)
         rows = problem.data.observations
-        points, values = rows.points[rows.kind == 0], member.latent(problem.data)[rows.kind == 0]
+        points = rows.points[rows.kind == 0]
+        values = member.latent(problem.data)[rows.kind == 0]
         unit = problem.to_unit(points) * ~problem.is_category
         if member.likeness is not None:
             unit[:, problem.is_category] = member.likeness.places(problem.levels.categories, points)

@@ -99,7 +99,8 @@ class Logit(OutputTransform, saved_as="logit"):
         return (1 + p * u) * (1 - q * u)
 
     def forward(self, y: Tensor) -> Derivatives:
-        (p, q, both), u = self._rates, y - self.origin
+        (p, q, both) = self._rates
+        u = y - self.origin
         curved, is_curved = _clamped(u, self._curved_span)
 
         def derivative(order: int) -> Tensor:

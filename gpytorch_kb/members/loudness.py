@@ -66,14 +66,16 @@ class SmoothLoudness(Loudness, saved_as="loudness"):
         return growth + self.growth
 
     def _to_unit(self, points: Tensor) -> Tensor:
-        ends, is_logged = self.ends.view(2, -1), self.logged > 0
+        ends = self.ends.view(2, -1)
+        is_logged = self.logged > 0
         table = torch.cat([ends, points.clamp(*ends)])
         table = table.where(is_logged, 1.0).log().where(is_logged, table)
         return (table[2:] - table[0]) / (table[1] - table[0])
 
     def basis(self, points: Tensor) -> Tensor:
         """`m x p`: the terms of `by_input`, `bumps` and `level`."""
-        unit, dim = self._to_unit(points), points.shape[1]
+        unit = self._to_unit(points)
+        dim = points.shape[1]
         logs = [(distance + shift).log() for shift in SHIFTS for distance in (unit, 1 - unit)]
         shapes = [unit, *logs, *((torch.pi * count * unit).cos() for count in WAVES)]
         length = BUMP_LENGTH * dim**0.5

@@ -160,16 +160,21 @@ class Member:
 
     def _correlation(self, data: TrainingData, width: Tensor) -> Prior:
         """The kernel's columns are the inputs', then the places of any categories' levels, then any formula."""
-        kernel, categories, boundaries = self.settled().kernel, data.scales.levels.categories, data.boundaries
+        kernel = self.settled().kernel
+        categories = data.scales.levels.categories
+        boundaries = data.boundaries
         fixed = [column for column in boundaries.fixed_columns if column not in categories]
         free = [column for column in range(len(width)) if column not in fixed and column not in categories]
-        warp, derived = self._warp(), None
+        warp = self._warp()
+        derived = None
         if warp and self.likeness and (placed := [c for c in categories if c not in boundaries.fixed_columns]):
             warp = replace(warp, further=partial(self.likeness.coordinates, categories, placed, width))
-            kernel, width = kernel.with_copies_of(placed), torch.cat([width, width[placed]])
+            kernel = kernel.with_copies_of(placed)
+            width = torch.cat([width, width[placed]])
         if self.formula is not None:
             derived = self.formula.derived_input(boundaries, self.transform)
-            kernel, width = kernel.with_further_column(), pad(width, (0, 1), value=1.0)
+            kernel = kernel.with_further_column()
+            width = pad(width, (0, 1), value=1.0)
         columns = Columns([*free, *range(boundaries.dim, len(width))], fixed)
         prior = kernel.prior(width, columns, on_boundaries=self.departure is None)
         prior = replace(prior, warp=warp or prior.warp, derived=derived)
@@ -177,7 +182,8 @@ class Member:
 
     def prior(self, data: TrainingData, factor: Tensor | float | None = None, output: OutputMap | None = None) -> Prior:
         """The latent process before any run. Its variance is `factor` times the outputscale, or 1 with no factor."""
-        data, width = self.told(data), self.box[1] - self.box[0]
+        data = self.told(data)
+        width = self.box[1] - self.box[0]
         prior = self._correlation(data, width)
         trend = data.trend if self.trend is None else self.trend.added_to(data.trend)
         if not self.is_plain:  # The flat prior makes the level immaterial, and the latent one is near zero.

@@ -59,7 +59,8 @@ class Part:
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
         if saved_as is not None:
-            PARTS[saved_as], cls.saved_as = cls, saved_as
+            PARTS[saved_as] = cls
+            cls.saved_as = saved_as
             cls.family = getattr(cls, "family", saved_as)
 
     @classmethod

@@ -50,7 +50,8 @@ class SparsePolynomial(AddedTrend, saved_as="polynomial"):
 
     @classmethod
     def start(cls, problem: Problem, member: Member) -> Part | None:
-        rows, box = problem.data.fitted_observations, problem.data.scales.box
+        rows = problem.data.fitted_observations
+        box = problem.data.scales.box
         rows = rows[rows.kind == 0]
         if not (cls.is_allowed(problem) and len(rows) >= LEAST_VALUES and box.shape[1] <= MOST_INPUTS):
             return None
@@ -58,7 +59,8 @@ class SparsePolynomial(AddedTrend, saved_as="polynomial"):
         points = problem.levels.categories.one_hot(rows.points)
         box = torch.cat([box, box.new_tensor([[0.0], [1.0]]).expand(2, points.shape[1] - box.shape[1])], 1)
         candidates = _candidates(points)
-        basis, values = legendre_products(points, (), box, candidates.long()), member.latent(problem.data, rows)
+        basis = legendre_products(points, (), box, candidates.long())
+        values = member.latent(problem.data, rows)
         if len(candidates) < 2 or not 0 < values.var() < math.inf:
             return None
         most = min(int(TERMS_PER_VALUE * len(rows)), MOST_TERMS, len(candidates))

@@ -67,14 +67,16 @@ class Problem:
     @lazy
     def has_every_category(self) -> bool:
         """Whether each level has a value among the rows, or a boundary."""
-        rows, boundaries = self.data.observations, self.data.layout.boundaries
+        rows = self.data.observations
+        boundaries = self.data.layout.boundaries
         points = rows.points[rows.kind == 0]
         return self.levels.categories.are_all_in(torch.cat([points, *(own.project(points[:1]) for own in boundaries)]))
 
     @lazy
     def _may_have_limits(self) -> Tensor:
         """0 is a limit in a log input that was asked for, or that has another. Else a shifted logarithm serves."""
-        may, boundaries = torch.zeros_like(self.fixed_columns), self.data.layout.boundaries
+        may = torch.zeros_like(self.fixed_columns)
+        boundaries = self.data.layout.boundaries
         may[list(self.options.log_inputs or ())] = True
         may[[column for boundary in boundaries for column, at in boundary.fixed.items() if at == math.inf]] = True
         may[[column for boundary in boundaries for column in boundary.wrt if boundary.fixed[column] == 0]] = False
@@ -83,7 +85,8 @@ class Problem:
     @lazy
     def _least(self) -> Tensor:
         """The box's lower end, or the least run where that end is a limit at 0."""
-        lower, sites = self.data.scales.box[0].clone(), self.data.runs.sites
+        lower = self.data.scales.box[0].clone()
+        sites = self.data.runs.sites
         for column in {c for b in self.data.layout.boundaries for c, at in b.fixed.items() if at == 0 == lower[c]}:
             positive = sites[sites[:, column] > 0, column]
             if len(positive) > 1 and self._may_have_limits[column]:
@@ -93,7 +96,9 @@ class Problem:
     @lazy
     def logged(self) -> Tensor:
         """`d` flags for the log inputs: those asked for, or those whose runs are plainly spread over decades."""
-        lower, upper, X = self._least, self.data.scales.box[1], self.data.runs.sites
+        lower = self._least
+        upper = self.data.scales.box[1]
+        X = self.data.runs.sites
         if self.options.log_inputs is None:
             log_odds = (((upper - lower) / (upper / lower).log()).log() - X.log()).where(X != 0, 0.0).sum(0)
             is_spread = (lower > 0) & (log_odds > tuning.LOG_ODDS_OF_LOG_INPUT) & ~self.is_category
@@ -184,7 +189,8 @@ class Problem:
     @lazy
     def _values_on_edges(self) -> Tensor:
         """The boundaries' values with some probes pushed out to the bounds, where a sign is likeliest to change."""
-        bounds, points = self.data.scales.bounds, self.probes[0].points[:EDGE_PROBES]
+        bounds = self.data.scales.bounds
+        points = self.probes[0].points[:EDGE_PROBES]
         try:
             return self.data.boundaries.known(bounds.mean(0).lerp(points, EDGE_PUSH).clamp(*bounds), ()).flatten(-2)
         except ValueError:  # A function need not be finite right on them.
@@ -192,7 +198,8 @@ class Problem:
 
     def known_values(self, rows: Observations) -> tuple[Tensor, Tensor]:
         """The `... x n x J` values at the projections of the rows and the probes, and those on the edges."""
-        layout, probes = self.data.layout, self.probes[0]
+        layout = self.data.layout
+        probes = self.probes[0]
         if layout.boundaries and layout.level is None:
             jets = [self.data.boundaries.jet(segment.points, segment.known) for segment in (rows.rows[0], probes)]
             return join([jet.values(())[..., 1:] for jet in jets], -2), self._values_on_edges
@@ -206,7 +213,8 @@ class Problem:
     @lazy
     def is_transformable(self) -> bool:
         """Whether every row is a value, or a slope beside its value, and nothing else is stated in raw units."""
-        rows, sloped = self.data.observations, any(boundary.wrt for boundary in self.data.layout.boundaries)
+        rows = self.data.observations
+        sloped = any(boundary.wrt for boundary in self.data.layout.boundaries)
         return len(rows) > 0 and not (rows.level.isnan().any() or sloped or self.data.trend.degree < 0)
 
     @property
@@ -238,7 +246,8 @@ class Problem:
     @lazy
     def has_faces(self) -> bool:
         """Whether each boundary fixes a column of its own, with the box to one side of it."""
-        blocks, boundaries = self.data.layout.blocks, self.data.layout.boundaries
+        blocks = self.data.layout.blocks
+        boundaries = self.data.layout.boundaries
         if not 0 < len(boundaries) == len(blocks) <= tuning.MOST_FACES or any(len(b.fixed) > 1 for b in boundaries):
             return False
         places = [(c, at) for b in boundaries for c, at in b.fixed.items() if c not in self.levels.categories]

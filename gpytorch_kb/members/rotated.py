@@ -40,12 +40,14 @@ class Rotated(Multiquadric, saved_as="rotated_multiquadric"):
     def start(cls, problem: Problem, member: Member) -> Kernel | None:
         if problem.gradients is None:
             return None
-        slopes, columns = problem.slopes_per_width(member.latent(problem.data)), problem.gradients.columns
+        slopes = problem.slopes_per_width(member.latent(problem.data))
+        columns = problem.gradients.columns
         _, sizes, vectors = torch.linalg.svd(slopes, full_matrices=False)
         sizes = (sizes / sizes[0]).nan_to_num(1.0)
         rank = min(DIRECTIONS, int((sizes > LEAST_SINGULAR_VALUE).sum()), len(columns) - 1, (len(sizes) + 1) // 2)
         width = problem.box[1] - problem.box[0]
-        directions, remainder = width.new_zeros(DIRECTIONS, len(width)), torch.zeros_like(width)
+        directions = width.new_zeros(DIRECTIONS, len(width))
+        remainder = torch.zeros_like(width)
         directions[:rank, columns] = vectors[:rank]
         # What they leave of the gradients differs from run to run. That is curvature, which goes as 1 / lengthscale^2.
         curvature = 3 * sizes[rank:].norm().clamp_min(1e-8) / (len(columns) - rank)

@@ -62,14 +62,20 @@ def _best_leading(basis: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> S
 
 def _greedy_order(basis: np.ndarray, values: np.ndarray, most: int) -> np.ndarray:
     """Each step takes the term that most raises the likelihood, less the cost of naming it."""
-    sizes, costs = np.square(basis).sum(0), np.log1p(np.arange(basis.shape[1]))
-    left, residual, Q, ranks = sizes.copy(), values, basis[:, :0], [0]
+    sizes = np.square(basis).sum(0)
+    costs = np.log1p(np.arange(basis.shape[1]))
+    left = sizes.copy()
+    residual = values
+    Q = basis[:, :0]
+    ranks = [0]
     while True:
         new = basis[:, ranks[-1]] - Q @ (basis[:, ranks[-1]] @ Q)
         new = new / np.linalg.norm(new)
-        Q, residual = np.column_stack([Q, new]), residual - new * (residual @ new)
+        Q = np.column_stack([Q, new])
+        residual = residual - new * (residual @ new)
         left -= (new @ basis) ** 2
-        is_new, squares = left > LEAST_NEW_SHARE * sizes, residual @ residual
+        is_new = left > LEAST_NEW_SHARE * sizes
+        squares = residual @ residual
         if len(ranks) == most or not is_new.any() or squares <= LEAST_ERROR * len(values):
             return np.array(ranks)
         explained = (residual @ basis) ** 2 / (squares * np.where(is_new, left, np.inf))
@@ -79,7 +85,8 @@ def _greedy_order(basis: np.ndarray, values: np.ndarray, most: int) -> np.ndarra
 
 def _reweighted_order(basis: np.ndarray, values: np.ndarray, most: int) -> np.ndarray:
     """By size in the interpolant of least weighted L1 norm. This finds many equal terms, where greed goes astray."""
-    centred, scales = (basis - basis.mean(0))[:, 1:], np.arange(2, basis.shape[1] + 1) ** -0.5
+    centred = (basis - basis.mean(0))[:, 1:]
+    scales = np.arange(2, basis.shape[1] + 1) ** -0.5
     sizes = scales
     for _ in range(REWEIGHTINGS):
         weighted = centred * (scales * sizes)

@@ -42,12 +42,17 @@ def plot_posterior(posterior: Posterior, columns: Sequence[Column] | None = None
         >>> plot_posterior(Calibration(1.0, 0.01).posterior(model)).shape
         (2, 2)
     """
-    samples, levels, names = posterior.samples.cpu(), posterior.levels, posterior.names
-    shown, (least, most) = _shown(columns, len(names), names), samples.aminmax(dim=0)
+    samples = posterior.samples.cpu()
+    levels = posterior.levels
+    names = posterior.names
+    shown = _shown(columns, len(names), names)
+    (least, most) = samples.aminmax(dim=0)
     room = 0.5 * (least == most) * least.abs().where(least != 0, 1.0)
-    bounds, axes = torch.stack([least - room, most + room]), _grid(len(shown))[1]
+    bounds = torch.stack([least - room, most + room])
+    axes = _grid(len(shown))[1]
     for (i, y), (j, x) in itertools.product(enumerate(shown), repeat=2):
-        ax, edges = axes[i, j], [bin_edges(bounds, levels, column, bins) for column in (x, y)]
+        ax = axes[i, j]
+        edges = [bin_edges(bounds, levels, column, bins) for column in (x, y)]
         if i > j:
             ax.hist2d(samples[:, x].numpy(), samples[:, y].numpy(), edges, cmap="Blues", cmin=1, vmin=-2)
             label_side(ax, "y", y, bounds, levels, names)
@@ -72,15 +77,21 @@ def plot_match(match: HistoryMatch, columns: Sequence[Column] | None = None, bin
         >>> plot_match(HistoryMatch(1.0, 0.01).add_wave(KnownBoundaryGP(X, X.sum(1)).fit())).shape
         (2, 2)
     """
-    kept, dim, names = match.sample(4096), match.bounds.shape[1], match.input_names
+    kept = match.sample(4096)
+    dim = match.bounds.shape[1]
+    names = match.input_names
     shown = _shown(columns, dim, names)
-    values = match.implausibility(tried := torch.cat([match.space.filling(16_384, seed=0), kept])).cpu()
-    points, left, levels = tried.T.cpu().numpy(), kept.T.cpu().numpy(), match.space.levels
+    tried = torch.cat([match.space.filling(16_384, seed=0), kept])
+    values = match.implausibility(tried).cpu()
+    points = tried.T.cpu().numpy()
+    left = kept.T.cpu().numpy()
+    levels = match.space.levels
     scale = match.volume() / left.shape[1] if left.size else 0
     figure, axes = _grid(len(shown), margin=1.5)
     images: dict[str, Any] = {}
     for (i, y), (j, x) in itertools.product(enumerate(shown), repeat=2):
-        ax, edges = axes[i, j], [bin_edges(match.bounds, levels, column, bins) for column in (x, y)]
+        ax = axes[i, j]
+        edges = [bin_edges(match.bounds, levels, column, bins) for column in (x, y)]
         if i > j:
             least = binned_statistic_2d(points[x], points[y], values, "min", edges).statistic
             images["Least implausibility"] = ax.pcolormesh(
@@ -88,7 +99,8 @@ def plot_match(match: HistoryMatch, columns: Sequence[Column] | None = None, bin
             )
         elif i < j:
             counts = np.histogram2d(left[x], left[y], edges)[0]
-            depth, top = np.ma.masked_equal(counts, 0) * counts.size * scale, np.clip(12 * scale * len(kept), 1e-300, 1)
+            depth = np.ma.masked_equal(counts, 0) * counts.size * scale
+            top = np.clip(12 * scale * len(kept), 1e-300, 1)
             images["Optical depth"] = ax.pcolormesh(*edges, depth.T, cmap="viridis", vmin=0, vmax=top)
         label_side(ax, "x", x, match.bounds, levels, names)
         label_side(ax, "y", y, match.bounds, levels, names)
@@ -112,7 +124,8 @@ def plot_indices(indices: SobolIndices, output: Column = 0, ax: Axes | None = No
         >>> len(plot_indices(sobol_indices(KnownBoundaryGP(X, X.sum(1)).fit(), n=64)).patches)
         4
     """
-    (ax,), dim = panels_of(ax, 1), indices.first.mean.shape[-1]
+    (ax,) = panels_of(ax, 1)
+    dim = indices.first.mean.shape[-1]
     require_unambiguous([output], "output", indices.output_names)
     row = column_index(output, "output", indices.first.mean.numel() // dim, indices.output_names, "outputs")
     for shift, label, own in ((-0.2, "First order", indices.first), (0.2, "Total", indices.total)):

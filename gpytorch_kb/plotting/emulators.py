@@ -31,7 +31,8 @@ _BOUNDARY = {"color": "crimson", "linewidth": 3, "clip_on": False, "zorder": 3}
 
 
 def _indices(columns: Iterable[Column] | Column, count: int, found: Description) -> list[int]:
-    require_unambiguous(columns := as_columns(columns, "The plot"), "The plot", found.names)
+    columns = as_columns(columns, "The plot")
+    require_unambiguous(columns, "The plot", found.names)
     indices = [column_index(column, "The plot", found.X.shape[1], found.names) for column in columns]
     if len(set(indices)) != count or len(indices) != count:
         raise ValueError(f"This plot needs {count} different columns, not {columns!r}.")
@@ -128,7 +129,8 @@ def plot_slice(
         'Standardised error'
     """
     found = describe_one(model, output, bounds)
-    varied, through = _indices(columns, 2, found), _anchor(at, found)
+    varied = _indices(columns, 2, found)
+    through = _anchor(at, found)
     sides = [_across(found, column, resolution) for column in varied]
     points = through.repeat(len(sides[0]) * len(sides[1]), 1)
     points[:, varied] = torch.cartesian_prod(*sides).to(points)
@@ -178,7 +180,9 @@ def plot_band(
         'df / dx0'
     """
     found = describe_one(model, output, bounds)
-    (varied,), through, wrt = _indices(column, 1, found), _anchor(at, found), as_wrt(wrt, found.X.shape[1], found.names)
+    (varied,) = _indices(column, 1, found)
+    through = _anchor(at, found)
+    wrt = as_wrt(wrt, found.X.shape[1], found.names)
     ours = isinstance(model, KnownBoundaryGP)
     if wrt and not ours:
         raise TypeError("Plotting a derivative needs a KnownBoundaryGP.")
@@ -186,7 +190,8 @@ def plot_band(
     points = through.repeat(len(line), 1)
     points[:, varied] = line
     prediction = found.predict(points, wrt) if ours else found.predict(points)
-    (ax,), (lower, upper) = panels_of(ax, 1), prediction.interval(0.95)
+    (ax,) = panels_of(ax, 1)
+    (lower, upper) = prediction.interval(0.95)
     if is_discrete := varied in found.levels:
         ax.vlines(line, lower.cpu(), upper.cpu(), alpha=0.25, linewidth=8, label="95% interval")
     else:
@@ -215,7 +220,8 @@ def plot_design(model: Any, X: ArrayLike, columns: Sequence[Column] = (0, 1), ax
         'x0'
     """
     found = describe(model)
-    shown, (ax,) = _indices(columns, 2, found), panels_of(ax, 1)
+    shown = _indices(columns, 2, found)
+    (ax,) = panels_of(ax, 1)
     _draw_runs(ax, found.X, shown)
     _draw_runs(ax, found.points(X, "X"), shown, "tab:blue")
     _frame(ax, found, shown, None)
@@ -233,7 +239,9 @@ def plot_validation(report: Report, axes: Sequence[Axes] | None = None) -> list[
     """
     report = getattr(report, "pooled", report)
     agreement, errors, joint = panels = panels_of(axes, 3)
-    observed, mean, z = report.observed.cpu(), report.mean.cpu(), report.standardized_errors.cpu()
+    observed = report.observed.cpu()
+    mean = report.mean.cpu()
+    z = report.standardized_errors.cpu()
     agreement.errorbar(observed, mean, 2 * (report.variance + report.noise).sqrt().cpu(), fmt=".", elinewidth=0.6)
     agreement.axline((mean.mean().item(),) * 2, slope=1, color="grey", linewidth=0.8)
     agreement.set(xlabel="Simulator", ylabel="Prediction, with 2 standard deviations")
@@ -261,7 +269,9 @@ def plot_curve(
         >>> len(plot_curve(KnownBoundaryGP(X, (X * torch.linspace(0, 3, 20)).sin()).fit(), [[1.1], [1.9]]).lines)
         2
     """
-    (ax,), prediction = panels_of(ax, 1), model.predict(X := describe(model).points(X, "X"))
+    (ax,) = panels_of(ax, 1)
+    X = describe(model).points(X, "X")
+    prediction = model.predict(X)
     places = (
         torch.arange(model.num_outputs)
         if along is None

@@ -39,7 +39,8 @@ class Blended(Process):
 class BlendedMoments(Shifted):
     def __init__(self, process: Blended, rows: Rows) -> None:
         super().__init__(process.own.at(rows))
-        self.process, self.rows = process, rows
+        self.process = process
+        self.rows = rows
 
     def _for_components(self) -> Rows:
         """Points that have a batch shape need a dimension for the components, unless they have one for the outputs."""

@@ -45,7 +45,8 @@ class Bounded(Process):
 class BoundedMoments(Shifted):
     def __init__(self, process: Bounded, rows: Rows) -> None:
         super().__init__(process.free.at(rows))
-        self.process, self.rows = process, rows
+        self.process = process
+        self.rows = rows
 
     def _of_segment(self, segment: Segment, mean: Tensor) -> Tensor:
         if not segment.wrt:

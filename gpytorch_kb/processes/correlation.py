@@ -57,10 +57,13 @@ class Correlation:
     @lazy
     def pivoted(self) -> tuple[Tensor, list[int]]:
         """The `k x r` pivoted Cholesky factor, with rows of length 1, and the output at each pivot."""
-        count, pivots = len(self.U), list[int]()
-        factor, left = self.U.new_zeros(count, min(count, MOST_FIELDS)), self.U.new_ones(count)
+        count = len(self.U)
+        pivots = list[int]()
+        factor = self.U.new_zeros(count, min(count, MOST_FIELDS))
+        left = self.U.new_ones(count)
         for column in range(factor.shape[1]):
-            pivots.append(pivot := int(left.argmax()))
+            pivot = int(left.argmax())
+            pivots.append(pivot)
             own = (1 - self.independent) * (self.U @ self.U[pivot]) - factor @ factor[pivot]
             own[pivot] = left[pivot]
             factor[:, column] = own / left[pivot].sqrt()

@@ -109,7 +109,8 @@ def discrepancies(
     boundaries: BoundarySet, prior: Prior, output: OutputMap, sizes: "ErrorSizes", variance: Tensor
 ) -> list[Discrepancy]:
     """Those of the approximate boundaries, for a `prior` whose scale is `variance` in the simulator's units."""
-    warp, found = prior.warp and replace(prior.warp, growth=0 * prior.warp.growth, further=None), []
+    warp = prior.warp and replace(prior.warp, growth=0 * prior.warp.growth, further=None)
+    found = []
     for boundary, firmer in zip(boundaries.layout.approximate, boundaries.firmer, strict=True):
         amplitudes: list[Callable[[Segment], Jet]] = (
             [partial(output.gain_on, boundaries, boundary)] if not output.is_identity else []

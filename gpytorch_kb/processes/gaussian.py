@@ -19,10 +19,8 @@ LEAST_EIGENVALUE = 1e-12
 
 def factorize(covariance: Tensor, variance: Tensor, noise: Tensor, least: Tensor | float) -> tuple[Tensor, Tensor]:
     """The Cholesky factor of the lower triangle plus noise, and the `... x 1` nuggets from `least` up that it took."""
-    diagonal, nugget = (
-        covariance.diagonal(dim1=-2, dim2=-1),
-        least if isinstance(least, Tensor) else variance.new_tensor([least]),
-    )
+    diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+    nugget = least if isinstance(least, Tensor) else variance.new_tensor([least])
     for _ in range(math.ceil(-math.log10(LEAST_NUGGET))):
         added = torch.addcmul(noise, nugget, variance)
         root, failed = torch.linalg.cholesky_ex(covariance.diagonal_scatter(diagonal + added, dim1=-2, dim2=-1))
@@ -84,7 +82,8 @@ def estimate_trend(basis: Tensor, residual: Tensor | None, prior_precision: Tens
     scale = diagonal.where(kept, 1.0)
     log_precision = scale.log().sum(-1)
     if precision.shape[-1] <= 1:
-        covariance = (nonzero := kept[..., None]) / precision.where(nonzero, 1.0)
+        nonzero = kept[..., None]
+        covariance = nonzero / precision.where(nonzero, 1.0)
     else:
         outer = (scale[..., :, None] * scale[..., None, :]).sqrt()
         eigenvalues, vectors = torch.linalg.eigh(precision.detach() / outer)
@@ -143,7 +142,8 @@ class _DensityTerms(torch.autograd.Function):
         sizes = covariance.diagonal(dim1=-2, dim2=-1).abs() + round_off
         root, ctx.nugget = factorize(covariance, sizes, noise, FIT_NUGGET)
         whitened = torch.linalg.solve_triangular(root, columns, upper=False)
-        observed, basis = whitened[..., 0], whitened[..., 1:]
+        observed = whitened[..., 0]
+        basis = whitened[..., 1:]
         trend = estimate_trend(basis, observed, None if flat else observed.new_ones(()))
         residual = observed - times(basis, trend.coefficients)
         ctx.parts = root, residual[..., None], basis, trend.covariance, trend.coefficients[..., None]
@@ -159,9 +159,11 @@ class _DensityTerms(torch.autograd.Function):
                 "Hessian, difference the gradient, or put model.mean_module and model.covar_module in an ExactGP."
             )
         root, residual, basis, uncertainty, coefficients = ctx.parts
-        to_squares, to_determinant = to_squares[..., None, None], to_determinant[..., None, None]
+        to_squares = to_squares[..., None, None]
+        to_determinant = to_determinant[..., None, None]
         solved = torch.linalg.solve_triangular(root.mT, torch.cat([residual, basis], -1), upper=True)
-        weights, solved_basis = solved[..., :1], solved[..., 1:]
+        weights = solved[..., :1]
+        solved_basis = solved[..., 1:]
         scaled = torch.cat([to_squares * weights, to_determinant * solved_basis @ uncertainty], -1)
         # The inverse is symmetric, and its transpose has the same memory order as the tiles.
         to_covariance = torch.cholesky_inverse(root).mT

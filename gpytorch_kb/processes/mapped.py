@@ -101,7 +101,8 @@ class MappedMoments(Moments):
 
     def moved(self, change: Tensor) -> Tensor:
         """The rows, once the latent rows have changed by this much from their mean."""
-        mapped, furthest = self._values(self._jets_at(self.latent.mean + change)), MOST_SKEW * self.carry(change).abs()
+        mapped = self._values(self._jets_at(self.latent.mean + change))
+        furthest = MOST_SKEW * self.carry(change).abs()
         return mapped.clamp(self.mean - furthest, self.mean + furthest)
 
     @lazy
@@ -179,6 +180,10 @@ class MappedMoments(Moments):
     def under(self, output: OutputMap) -> MappedMoments:
         """The same latent moments through another map."""
         other = object.__new__(MappedMoments)
-        other.process, other.rows, other.latent_rows = replace(self.process, output=output), self.rows, self.latent_rows
-        other._places, other.latent, other.centre = self._places, self.latent, self.centre
+        other.process = replace(self.process, output=output)
+        other.rows = self.rows
+        other.latent_rows = self.latent_rows
+        other._places = self._places
+        other.latent = self.latent
+        other.centre = self.centre
         return other

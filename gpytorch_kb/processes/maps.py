@@ -108,8 +108,10 @@ class FromFaces:
 
     def base_and_closeness(self, x: Tensor, known: Jet) -> tuple[Jet, Jet]:
         """From the jet of the known values at the projections."""
-        each, loose = self._each(x), {c for boundary in self.boundaries.layout.approximate for c in boundary.fixed}
-        base, closeness = self._base(each, known), self._closeness(each, [c in loose for c in self.columns])
+        each = self._each(x)
+        loose = {c for boundary in self.boundaries.layout.approximate for c in boundary.fixed}
+        base = self._base(each, known)
+        closeness = self._closeness(each, [c in loose for c in self.columns])
         return (base if self.used is None else lambda wrt: self.used * base(wrt)), closeness
 
     @lazy
@@ -163,10 +165,12 @@ class OutputMap(NamedTuple):
         """base + closeness H(F), and the factors of its slope in F."""
         assert self.departure is not None
         base, closeness = self._base_and_closeness(segment)
-        departure, slopes = latent, [closeness]
+        departure = latent
+        slopes = [closeness]
         if self.departure.size is not None:
             link = self.departure.link(latent(()))
-            departure, slopes = compose(link, latent), [closeness, compose(link, latent, 1)]
+            departure = compose(link, latent)
+            slopes = [closeness, compose(link, latent, 1)]
         away = product(closeness, departure)
         return Remembered(lambda wrt: base(wrt) + away(wrt)), slopes
 
@@ -177,17 +181,21 @@ class OutputMap(NamedTuple):
         value, slopes = (latent, []) if self.departure is None else self._departed(segment, latent)
         if self.transform is not None:
             inverse = self.transform.inverse(value(()))
-            value, slopes = compose(inverse, value), [*slopes, compose(inverse, value, 1)]
+            slopes = [*slopes, compose(inverse, value, 1)]
+            value = compose(inverse, value)
         return value, reduce(product, slopes)
 
     def _latent_values(self, segment: Segment, values: Tensor) -> tuple[Tensor, Tensor]:
-        latent, gain = values, torch.ones_like(values)
+        latent = values
+        gain = torch.ones_like(values)
         if self.transform is not None:
             forward = self.transform.forward(values)
-            latent, gain = forward(0), forward(1)
+            latent = forward(0)
+            gain = forward(1)
         if self.departure is not None:
             base, closeness = self._base_and_closeness(segment)
-            latent, gain = (latent - base(())) / closeness(()), gain / closeness(())
+            latent = (latent - base(())) / closeness(())
+            gain = gain / closeness(())
             if self.departure.size is not None:
                 latent, slope = self.departure.unlink(latent)
                 gain = gain / slope

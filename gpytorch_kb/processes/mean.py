@@ -57,7 +57,8 @@ class ConditionalMean:
     def _gaps(self, segment: Segment) -> Tensor:
         """The trend less the boundaries' values, at the points and their projections: `... x n x (1 + J) x 1`."""
         assert self.boundaries is not None
-        known, level = self._known(segment), self.trend.known
+        known = self._known(segment)
+        level = self.trend.known
         if not isinstance(level, Tensor):
             return self.boundaries.evaluate(self.trend.mean, segment.points, segment.wrt) - known[..., None]
         level = level[..., None, None] if level.ndim else level

@@ -163,12 +163,15 @@ class MixtureMoments(Moments):
 
     def quantile(self, chances: Probabilities) -> Tensor:
         """By bisection between the members' own. It halves their asinh, since a light member's may be far out."""
-        each, is_used = self._each_at(chances.reach), self.process.weights[..., None] > 0
-        least, most = each.where(is_used, torch.inf).amin(-2), each.where(is_used, -torch.inf).amax(-2)
+        each = self._each_at(chances.reach)
+        is_used = self.process.weights[..., None] > 0
+        least = each.where(is_used, torch.inf).amin(-2)
+        most = each.where(is_used, -torch.inf).amax(-2)
         stddev = self.variance.sqrt()
         low, high = (((end - self.mean) / stddev).asinh() for end in (least, most))
         for _ in range(HALVINGS):
             middle = (low + high) / 2
             is_below = self._lies_below(self.mean + stddev * middle.sinh(), chances)
-            low, high = middle.where(is_below, low), high.where(is_below, middle)
+            low = middle.where(is_below, low)
+            high = high.where(is_below, middle)
         return (self.mean + stddev * ((low + high) / 2).sinh()).clamp(least, most)

@@ -141,7 +141,8 @@ class PosteriorMoments(Moments):
         return covariance
 
     def covariance(self, other: PosteriorMoments) -> Tensor:
-        covariance, trend = self.covariance_given_trend(other), self.process.trend
+        covariance = self.covariance_given_trend(other)
+        trend = self.process.trend
         if trend is None:
             return covariance
         return covariance + matmul(matmul(self.given_trend[1], trend.covariance), other.given_trend[1].mT)
@@ -217,7 +218,8 @@ class Posterior(Process):
     @lazy
     def weights(self) -> list[Tensor]:
         """Each layer's part of K^-1 (y - trend), by back-substitution."""
-        residuals, weights = self._detrended(), list[Tensor]()
+        residuals = self._detrended()
+        weights = list[Tensor]()
         for layer in reversed(self.layers):
             own = layer.unwhiten(residuals.pop())
             residuals = [r - times(cross.mT, own) for r, cross in zip(residuals, layer.earlier, strict=True)]
@@ -308,7 +310,8 @@ class Posterior(Process):
 
     def deviations(self, shape: torch.Size) -> Paths:
         """Matheron's rule: a draw from the prior, less what kriging makes of that draw's own observations."""
-        draw, kriging = self.prior.deviations(shape), replace(self, layers=())
+        draw = self.prior.deviations(shape)
+        kriging = replace(self, layers=())
         for layer in self.layers:
             drawn = draw(layer.observed.rows)
             kriging = kriging._with(layer, drawn + self._drawn_noise(layer, drawn), torch.as_tensor(self.nugget))
@@ -322,7 +325,8 @@ class Posterior(Process):
         reduction mixes get zeros.
         """
         merged = self.merged()
-        (layer,), size = merged.layers, merged.layers[0].root.shape[-1]
+        (layer,) = merged.layers
+        size = merged.layers[0].root.shape[-1]
         (residual,) = merged._detrended()
         weights = unwhiten(layer.root, residual[..., None, :size])[..., 0, :]
         precision = torch.cholesky_inverse(layer.root)
@@ -331,7 +335,8 @@ class Posterior(Process):
             precision = precision - basis.mT @ merged.trend.covariance @ basis
         diagonal = precision.diagonal(dim1=-2, dim2=-1)
         identifies = diagonal * _squared_norms(layer.root) < 1e-9
-        errors, variances = weights / diagonal, 1 / diagonal
+        errors = weights / diagonal
+        variances = 1 / diagonal
         order = groups[:size].argsort()
         counts = groups[:size].bincount()[groups[order]]
         for count in counts[counts > 1].unique().tolist():

@@ -143,10 +143,13 @@ def predict_mean(process: Process, X: Tensor, block: int) -> Tensor:
 def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block: int, dof: float) -> Prediction:
     """The derivatives `wrts` at each of the `m x d` points, as `... x m x c` moments. Slopes go in column order."""
     each = [segment.wrt for segment in expanded([Segment(X, wrt) for wrt in wrts])] if any(wrts) else wrts
-    count, order = len(each), sorted(range(len(each)), key=each.__getitem__)
+    count = len(each)
+    order = sorted(range(len(each)), key=each.__getitem__)
     if full_cov:
         require_room(len(X) * count, X)
-    means, variances, covariance = _Table(count, len(X)), _Table(count, len(X)), None
+    means = _Table(count, len(X))
+    variances = _Table(count, len(X))
+    covariance = None
     for places, moments in _blocks(process, X, wrts, len(X) if full_cov else block // count):
         means.fill(places, moments.mean)
         variances.fill(places, moments.variance.expand_as(moments.mean))
@@ -159,14 +162,16 @@ def predict(process: Process, X: Tensor, wrts: list[Wrt], full_cov: bool, block:
 
 def _bias(moments: Moments, noise: Tensor) -> Tensor:
     """A run's noise goes through any map too. Its centre moves by this much, which leaves its mean as it is."""
-    step, spread = (noise / moments.variance).sqrt(), (moments.variance + noise).sqrt()
+    step = (noise / moments.variance).sqrt()
+    spread = (moments.variance + noise).sqrt()
     bias = (moments.at_deviations(step) + moments.at_deviations(-step)) / 2 - moments.mean
     return bias.clamp(-spread / 2, spread / 2)
 
 
 def _with_noise(moments: Moments, chances: Probabilities, noise: Tensor) -> Tensor:
     """The quantiles of a run."""
-    stddev, spread = moments.variance.sqrt(), (moments.variance + noise).sqrt()
+    stddev = moments.variance.sqrt()
+    spread = (moments.variance + noise).sqrt()
     return moments.at_deviations((chances.reach * spread - _bias(moments, noise)) / stddev)
 
 
@@ -175,7 +180,9 @@ def runs_about(process: Process, X: Tensor, noise: Tensor, means: Tensor, normal
     """Runs that scatter about `P x ... x m` means, by `m` standard normal numbers and `... x m` variances of noise."""
     table = _Table(1, len(X))
     for places, moments in _blocks(process, X, [()], max(1, BLOCK_ENTRIES // means[..., 0].numel())):
-        own, variance, stddev = means[..., places], noise[..., places], moments.variance.sqrt()
+        own = means[..., places]
+        variance = noise[..., places]
+        stddev = moments.variance.sqrt()
         start = (own - moments.mean) / stddev
         step = (normal[places] * variance.sqrt() - _bias(moments, variance)) / stddev
         moved = moments.at_deviations(start + step) - moments.at_deviations(start)

@@ -84,7 +84,8 @@ class Prior(Process):
         """Condition on the boundaries. A column in which one gives a derivative is left unwarped."""
         if not (boundaries.layout.boundaries and any(branch.on_boundaries for branch in self.branches)):
             return self
-        warp, sloped = self.warp, {column for boundary in boundaries.layout.boundaries for column in boundary.wrt}
+        warp = self.warp
+        sloped = {column for boundary in boundaries.layout.boundaries for column in boundary.wrt}
         if warp and sloped:  # A warp would mix that derivative with the value, which is not known there.
             kept = warp.bend.new_tensor([column not in sloped for column in range(boundaries.dim)])
             warp = replace(warp, bend=kept * warp.bend, growth=kept * warp.growth)

@@ -17,7 +17,8 @@ class Probabilities(NamedTuple):
 
     @classmethod
     def of(cls, probabilities: Tensor, degrees_of_freedom: float, like: Tensor) -> "Probabilities":
-        dof, chances = degrees_of_freedom, probabilities.cpu().numpy()
+        dof = degrees_of_freedom
+        chances = probabilities.cpu().numpy()
         reach = ndtri(chances) if math.isinf(dof) else stdtrit(dof, chances) * math.sqrt(1 - 2 / dof)
         return cls(like.new_tensor(reach).view(-1, *[1] * like.ndim), dof)
 

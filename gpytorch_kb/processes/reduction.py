@@ -33,7 +33,8 @@ class Reduction:
 
     def split(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """From `... x m x N` values of the whole rows: those of the rows left, and the others, whitened."""
-        Q, count = self.Q[..., None, :, :], self.root.shape[-1]
+        Q = self.Q[..., None, :, :]
+        count = self.root.shape[-1]
         slopes = values[..., self.first :].unflatten(-1, (-1, count)) * self.lengths[..., None, :, :]
         inside = torch.einsum("...cr,...cn->...rn", Q, slopes)
         outside = whiten(self.root, (slopes - torch.einsum("...cr,...rn->...cn", Q, inside)).flatten(-3, -2))
@@ -45,7 +46,8 @@ class Reduction:
 
     def other_terms(self) -> tuple[Tensor, int]:
         """What the other slopes, and the change of units, add to a log-determinant and to the count of rows."""
-        count, others = self.root.shape[-1], self.Q.shape[-2] - self.Q.shape[-1]
+        count = self.root.shape[-1]
+        others = self.Q.shape[-2] - self.Q.shape[-1]
         determinant = others * self.root.diagonal(dim1=-2, dim2=-1).log().sum(-1) - count * self.lengths.log().sum(
             (-2, -1)
         )

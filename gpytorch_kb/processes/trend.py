@@ -83,7 +83,8 @@ def _legendre(degree: int, order: int) -> np.ndarray:
 
 def legendre_products(x: Tensor, wrt: Wrt, box: Tensor, terms: Tensor) -> Tensor:
     """`... x n x q` derivatives of products of Legendre polynomials over the box. `terms` has their `q x d` degrees."""
-    degree, half = int(terms.max()), (box[1] - box[0]) / 2
+    degree = int(terms.max())
+    half = (box[1] - box[0]) / 2
     powers = ((x - box.mean(0)) / half)[..., None] ** torch.arange(degree + 1).to(x)
     orders = [wrt.count(column) for column in range(len(half))]
     tables = x.new_tensor(np.stack([_legendre(degree, order) for order in orders]))

@@ -50,7 +50,8 @@ def _warps(warp: Mapping[str, Any], like: Tensor) -> list[Part]:
 
 
 def _kernel(given: Mapping[str, Any], problem: Problem) -> Kernel:
-    kernel, usual = given["kernel"], problem.usual_lengthscale
+    kernel = given["kernel"]
+    usual = problem.usual_lengthscale
     if isinstance(kernel, UsersKernel):
         if "lengthscale" in given:
             raise ValueError("A GPyTorch kernel has its own lengthscale. Set it there, and freeze it.")
@@ -69,7 +70,8 @@ def _member(given: Mapping[str, Any], problem: Problem) -> Member:
     warp, calibration, others = (given.get(key, {}) for key in ("warp", "calibration", "parts"))
     if not all(isinstance(each, Mapping) for each in (warp, calibration, others)):
         raise ValueError("warp, calibration and parts are dicts. Pass them as model.hyperparameters gives them.")
-    scales, kernel = problem.data.scales, _kernel(given, problem)
+    scales = problem.data.scales
+    kernel = _kernel(given, problem)
     outputscale = _positive(given.get("outputscale", problem.variance), "outputscale", problem.variance)
     parts = [kernel, Variance(outputscale), *_warps(warp, scales.width)]
     others = {kind: numbers for kind, numbers in others.items() if kind != kernel.saved_as}
@@ -101,7 +103,8 @@ def _learnt(given: Mapping[str, Any], data: TrainingData, infers_noise: bool) ->
 
 def members_from(given: Mapping[str, Any], data: TrainingData, infers_noise: bool) -> tuple[list[Member], Learnt]:
     """From the constructor's hyperparameters that are not None: the members, and what is left for `fit`."""
-    problem, first = Problem(data, FitOptions(Learnt())), {key: given[key] for key in given.keys() - {"members"}}
+    problem = Problem(data, FitOptions(Learnt()))
+    first = {key: given[key] for key in given.keys() - {"members"}}
     members = [_member(own, problem) for own in (first, *given.get("members", ()))]
     learnt = _learnt(given, data, infers_noise)
     if len(members) > 1 and learnt:

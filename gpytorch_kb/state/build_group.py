@@ -56,7 +56,8 @@ def build_group(
 
     `new_variance` is the noise of a further run: NaN if it is to be inferred, and None if the user said nothing.
     """
-    dim, given = runs.X.shape[1], {name: value for name, value in given.items() if value is not None}
+    dim = runs.X.shape[1]
+    given = {name: value for name, value in given.items() if value is not None}
     own_kernel = kernel(runs.X) if callable(kernel) else None
     if own_kernel and levels.categories:
         raise ValueError("A GPyTorch kernel would take a category's levels for numbers. Give the kernel by name.")
@@ -68,13 +69,15 @@ def build_group(
     if "noise" in given:
         if not (new_variance is None or math.isnan(new_variance)):
             raise ValueError("Both noise and train_Yvar state the noise variance. Give one of them.")
-        runs, new_variance = runs.with_variance(math.nan), math.nan
+        runs = runs.with_variance(math.nan)
+        new_variance = math.nan
     spread = as_tensor(given.get("outputscale", 1.0), "outputscale").abs().max().sqrt().item() or 1.0
     logged = _log_columns(log_inputs, dim, names)
     layout = Layout(resolve_boundaries(boundaries, dim, names, levels), bool(own_kernel and own_kernel.separate))
     if layout.samples:
         variance = runs.values.var().nan_to_num(0.0).item() if len(runs.X) > 1 else 0.0
-        box, every_face = boxes(runs.sites, layout, bounds, levels)[1], leaves_shape_free(given)
+        box = boxes(runs.sites, layout, bounds, levels)[1]
+        every_face = leaves_shape_free(given)
         layout = Layout(
             emulated(layout.stated, box, levels, samples, every_face, logged, variance or spread**2), layout.separate
         )
@@ -105,7 +108,8 @@ def _doubted(data: TrainingData, new_variance: float | None, given: dict[str, An
 
 def _require_suitable(member: Member, data: TrainingData) -> None:
     """A kernel that does not suit the boundaries or the derivatives, or cannot reduce too many of them, is refused."""
-    prior, rows = member.prior(data), data.observations
+    prior = member.prior(data)
+    rows = data.observations
     prior.locate([Segment(data.runs.X[:0], wrt) for wrt in data.orders])
     if len(rows) > MAX_ROWS and not reduction(prior, prior.locate(rows.rows), member.span(rows), None):
         require_few_rows(len(rows))
@@ -127,7 +131,8 @@ def _log_columns(log_inputs: Any, dim: int, names: Names) -> tuple[int, ...] | N
 def _predicts(group: Group, further: Runs) -> tuple[bool, bool]:
     """Whether most of the further runs lie within a standard deviation, and whether the group has noise."""
     ensemble = group.ensemble()
-    found, noise = ensemble.process.at([Segment(further.X)]), ensemble.noise_variance(lambda member: member.run_noise)
+    found = ensemble.process.at([Segment(further.X)])
+    noise = ensemble.noise_variance(lambda member: member.run_noise)
     squares = (found.mean - further.values).square() / (found.variance + noise)
     return bool(squares.median() < 1), bool(noise)
 
@@ -148,7 +153,8 @@ def _face_group(
     own = [k for k, column in enumerate(free) if column in (logged or ()) and bounds[0, k] > 0]
     scale = variance if (runs.Y[0] == runs.Y).all() else None  # Samples that are all equal have none of their own.
     unfitted = partial(build, log_inputs=own or "auto", outputscale=scale, average=len(runs.X) < MOST_AVERAGED_SAMPLES)
-    order, count = torch.from_numpy(np.random.default_rng(0).permutation(len(runs.X))), FEW_SAMPLES
+    order = torch.from_numpy(np.random.default_rng(0).permutation(len(runs.X)))
+    count = FEW_SAMPLES
     while 2 * count < len(order):  # Some of a large table fix the hyperparameters, if they predict more of it.
         group = unfitted(runs.at(order[:count])).fitted_alone()
         is_accurate, is_noisy = _predicts(group, runs.at(order[count : 2 * count]))

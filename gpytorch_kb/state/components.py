@@ -78,7 +78,8 @@ class Components(nn.Module):
         return torch.cat([runs.Y, self.others.to(runs.Y).view(len(runs.Y), -1)], 1)
 
     def _posterior(self, runs: Runs) -> Posterior:
-        scores, kernel = self._values(runs) @ self.rotation.to(runs.Y), Matern52(self.lengthscale.to(runs.X))
+        scores = self._values(runs) @ self.rotation.to(runs.Y)
+        kernel = Matern52(self.lengthscale.to(runs.X))
         prior = kernel.prior(runs.X[0], Columns(range(runs.X.shape[1])), on_boundaries=False).with_trend(
             Trend(scores.mean(0), degree=0)
         )
@@ -92,7 +93,8 @@ class Components(nn.Module):
     def blended(self, process: Process, runs: Runs, has_outputs: bool) -> Process:
         if not self.suits(runs):
             return process
-        loadings, shares = self._loadings(runs), self.shares.to(runs.Y)[:, None]
+        loadings = self._loadings(runs)
+        shares = self.shares.to(runs.Y)[:, None]
         return Blended(process, self._posterior(runs), *((loadings, shares) if has_outputs else (*loadings, *shares)))
 
     def left_out(self, runs: Runs) -> Tensor:
@@ -114,7 +116,9 @@ def _own_errors(runs: Runs, served: Sequence[Served]) -> Tensor:
 
 
 def _fitted_gps(runs: Runs, rotation: Tensor, bounds: Tensor, is_noisy: bool) -> dict[str, Tensor]:
-    variance, lengthscales, noises = math.nan if is_noisy else 0.0, [], []
+    variance = math.nan if is_noisy else 0.0
+    lengthscales = []
+    noises = []
     for scores in (runs.Y @ rotation).split(1, 1):
         own = Runs(runs.X, scores, torch.full_like(scores, variance))
         group = build_group(own, new_variance=variance, bounds=bounds, kernel=Matern52.saved_as)
@@ -137,7 +141,8 @@ def may_blend(runs: Runs) -> bool:
 @torch.no_grad()
 def fitted_components(runs: Runs, served: Sequence[Served], bounds: Tensor, noise: Tensor) -> Components:
     """Each output takes the share that leaving out each run favours. `noise` has their variances."""
-    own, spreads = _own_errors(runs, served), runs.Y.std(0)
+    own = _own_errors(runs, served)
+    spreads = runs.Y.std(0)
     rotation = torch.linalg.svd((runs.Y - runs.Y.mean(0)) / spreads, full_matrices=False).Vh.T / spreads[:, None]
     numbers = {"rotation": rotation, "others": runs.Y[:0, 0], **_fitted_gps(runs, rotation, bounds, bool(noise.any()))}
     gaps = Components(numbers | {"shares": spreads}).left_out(runs) - runs.Y - own

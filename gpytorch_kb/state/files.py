@@ -57,7 +57,8 @@ def _of_group(group: Group) -> Record:
 def record(state: State) -> Record:
     if state.fantasies:
         raise ValueError("A fantasy model, or one with a batch shape, cannot be saved. Save the one it came from.")
-    runs, spec = state.runs, state.spec
+    runs = state.runs
+    spec = state.spec
     if any(len(each.place) != each.count for each in spec.known):
         raise ValueError("The boundaries of a subset of outputs still give them all. Save the whole model.")
     regrouping = spec.options if state.output_shape else {}  # One output is never grouped again.
@@ -97,20 +98,24 @@ def _recognise_trend(given: Any, stored: Any, bounds: Tensor) -> str | KnownFunc
 
 
 def _stored(record: Record, build_kernel: KernelBuilder | None) -> StoredMembers:
-    kernel, own = build_kernel(record["scales"]["box"]) if build_kernel else None, record["own kernel"]
+    kernel = build_kernel(record["scales"]["box"]) if build_kernel else None
+    own = record["own kernel"]
     if (kernel and kernel.record()["structure"]) != (own and own["structure"]):
         saved = f"the kernel {own['structure']}. Pass one like it" if own else "a named kernel. Leave kernel out"
         raise ValueError(f"The model was saved with {saved}.")
     if kernel:
-        kernel.free, kernel.at_default = own["free"], set(own["at default"])
+        kernel.free = own["free"]
+        kernel.at_default = set(own["at default"])
     options = record["options"]
     options = FitOptions(**options | {"learnt": Learnt(**options["learnt"]), "doubted": Doubted(**options["doubted"])})
     return StoredMembers.holding(record["hyperparameters"], options, kernel, record["trained"])
 
 
 def _group(record: Record, runs: Runs, spec: Spec, build_kernel: KernelBuilder | None) -> Group:
-    stored, scales = _stored(record, build_kernel), Scales(**record["scales"], levels=spec.levels)
-    outputs, lead = np.array(record["outputs"]), record.get("lead", record["outputs"][0])
+    stored = _stored(record, build_kernel)
+    scales = Scales(**record["scales"], levels=spec.levels)
+    outputs = np.array(record["outputs"])
+    lead = record.get("lead", record["outputs"][0])
     known = resolve_boundaries(
         [each.of_one(lead) for each in spec.of(lead)], len(scales.width), spec.names, spec.levels
     )
@@ -123,7 +128,9 @@ def _group(record: Record, runs: Runs, spec: Spec, build_kernel: KernelBuilder |
 
 def saved_among(boundaries: Iterable[Any], content: Record) -> list[Any]:
     """Of the boundaries of several models, those that this one has."""
-    names, dim, levels = content["names"], content["runs"]["X"].shape[1], Levels.from_record(content["levels"])
+    names = content["names"]
+    dim = content["runs"]["X"].shape[1]
+    levels = Levels.from_record(content["levels"])
     bounds = content["groups"][0]["scales"]["bounds"]
     return signature.those_of(resolve_boundaries(boundaries, dim, names, levels), content["boundaries"], bounds)
 
@@ -138,8 +145,11 @@ def restored(content: Record, boundaries: Iterable[Any], trend: Any, build_kerne
     derivatives = tuple(Derivatives(**own) for own in content["derivatives"])
     runs = Runs(**content["runs"], derivatives=derivatives, failures=content["failed"])
     levels = Levels.from_record(content["levels"])
-    names, output_names, dim = content["names"], content["output names"], runs.X.shape[1]
-    bounds, remedy = content["groups"][0]["scales"]["bounds"], "Pass the same boundaries to load."
+    names = content["names"]
+    output_names = content["output names"]
+    dim = runs.X.shape[1]
+    bounds = content["groups"][0]["scales"]["bounds"]
+    remedy = "Pass the same boundaries to load."
     passed = resolve_boundaries(boundaries, dim, names, levels)
     given = signature.recognise(passed, content["boundaries"], bounds, "The model", remedy, rebuild=True)
     known = [ForOutputs(each, runs.Y.shape[1], output_names) for each in resolve_boundaries(given, dim, names, levels)]

@@ -29,7 +29,10 @@ class _SlackSites(Sites):
 
     def __init__(self, full: Sites, layer: Sites, share: Tensor) -> None:
         super().__init__(full.factor, full.block, full.locations)
-        self.full, self.layer, self.share, self.round_off = full, layer, share, full.round_off
+        self.full = full
+        self.layer = layer
+        self.share = share
+        self.round_off = full.round_off
 
     @property
     def root(self) -> Tensor:
@@ -98,7 +101,8 @@ class StraightenedBend(Bend, saved_as="straightened_bend"):
 
 def to_format_2(content: dict[str, Any]) -> dict[str, Any]:
     """Its outputscale included the calibration, and its warp was straight from the box's faces on."""
-    old, is_inferred = content["hyperparameters"], math.isnan(content["new_variance"])
+    old = content["hyperparameters"]
+    is_inferred = math.isnan(content["new_variance"])
     new = {name: old[f"log_{name}"].flatten() for name in ("lengthscale", "outputscale", *["noise"] * is_inferred)}
     new |= {name: old[name] for name in ("box", "bend", "growth") if old[name].any()}
     new |= {"slack": old["slack"].log()} if old["slack"].all() else {}

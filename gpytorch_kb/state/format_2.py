@@ -51,7 +51,8 @@ def _kernel(name: str, old: Numbers) -> dict[str, Numbers]:
 
 
 def _parts(kernel: str | None, old: Numbers, box: Tensor) -> dict[str, Numbers]:
-    zeros, one = torch.zeros_like(box[0]), box.new_ones(1)
+    zeros = torch.zeros_like(box[0])
+    one = box.new_ones(1)
     parts = {"variance": {"outputscale": old["outputscale"]}, **(_kernel(kernel, old) if kernel else {})}
     parts |= {name: {"variance": old[name]} for name in ("gradient_noise", "sample_noise") if name in old}
     parts |= {name: {name: old[name]} for name in ("bend", "growth") if name in old}
@@ -95,7 +96,8 @@ def _tensors(kernel: str | None, old: Numbers, box: Tensor, setup: Tensor) -> di
 
 
 def _state_dict(old: Numbers) -> dict[str, Tensor]:
-    members, new = defaultdict[str, dict[str, Tensor]](dict), {}
+    members = defaultdict[str, dict[str, Tensor]](dict)
+    new = {}
     for key, value in old.items():
         name, _, place = key.rpartition("_")
         if key.startswith("own_kernel."):
@@ -103,7 +105,8 @@ def _state_dict(old: Numbers) -> dict[str, Tensor]:
         else:
             members[place][name] = value.exp() if name in LOGARITHMS else value
     for place, numbers in members.items():
-        kernel, setup = int(numbers["setup"][0]), numbers["setup"][1:]
+        kernel = int(numbers["setup"][0])
+        setup = numbers["setup"][1:]
         tensors = _tensors(KERNELS[kernel] if kernel >= 0 else None, numbers, numbers["box"], setup)
         new |= {f"{place}:{key}": value for key, value in tensors.items()}
     return new
@@ -126,7 +129,8 @@ def _arguments(old: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _options(old: Mapping[str, Any]) -> dict[str, Any]:
-    free, doubted = old["free"], old["doubted"]
+    free = old["free"]
+    doubted = old["doubted"]
     learnt = {name: name in free for name in ("kernel", "lengthscale", "outputscale", "calibration", "noise", "shape")}
     return {
         **{key: old[key] for key in old.keys() - {"free"}},
@@ -151,7 +155,8 @@ def _group(old: Mapping[str, Any], variance: Tensor, new_variance: float) -> dic
 
 
 def _of_one_output(old: dict[str, Any]) -> dict[str, Any]:
-    runs, new_variance = old["runs"], old["new_variance"]
+    runs = old["runs"]
+    new_variance = old["new_variance"]
     noise: Any = "infer" if math.isnan(new_variance) else runs["X"].new_tensor([new_variance])
     is_doubted = "noise" in old["options"]["doubted"]
     variance = (runs["variance"].nan_to_num(0.0) if is_doubted else runs["variance"])[:, None]
@@ -172,7 +177,8 @@ def _of_one_output(old: dict[str, Any]) -> dict[str, Any]:
 
 def _of_outputs(old: dict[str, Any]) -> dict[str, Any]:
     X, Y, noise, gradients = old["table"]
-    variance, groups = noise if isinstance(noise, Tensor) else Y.new_tensor(0.0 if noise is None else math.nan), []
+    variance = noise if isinstance(noise, Tensor) else Y.new_tensor(0.0 if noise is None else math.nan)
+    groups = []
     variance = variance.expand_as(Y)
     if isinstance(noise, Tensor) and len(X):
         noise = variance.masked_fill(Y.isnan(), math.nan).nanmean(0).nan_to_num(0.0)

@@ -89,7 +89,8 @@ class Group:
 
     def run_noise(self) -> Tensor:
         """The variance of each of the lead's runs. It has gradients."""
-        runs, noisy = self.data.runs, [member for member in self.stored.read() if member.run_noise]
+        runs = self.data.runs
+        noisy = [member for member in self.stored.read() if member.run_noise]
         inferred = sum(member.weight * member.noise_at(runs.X) for member in noisy)
         return torch.where(runs.variance[:, 0].isnan(), inferred, runs.variance[:, 0])
 
@@ -145,7 +146,9 @@ class Group:
         """Estimate the members from the lead, in place. The result has scales that allow for any runs added since."""
         if not self.can_be_fitted:
             return self
-        data, options, present = self.data, self.stored.options, self.stored.read()
+        data = self.data
+        options = self.stored.options
+        present = self.stored.read()
         data = data if len(data.runs.X) == data.scales.run_count else data.rescaled(data.runs)
         warn_of_outliers(data.runs)
         with torch.no_grad():

@@ -31,7 +31,8 @@ def _cannot_share(spec: Spec, covers: np.ndarray) -> np.ndarray:
 def grouped(runs: Runs, spec: Spec) -> list[Group]:
     """Outputs share if they are many and alike, and have the same exact boundaries and no stated noise."""
     covers = np.array([each.place >= 0 for each in spec.known], bool).reshape(-1, runs.Y.shape[1])
-    apart, groups = _cannot_share(spec, covers), list[Group]()
+    apart = _cannot_share(spec, covers)
+    groups = list[Group]()
     kinds = np.unique(np.vstack([covers, apart]), axis=1, return_inverse=True)[1] if len(covers) else apart
     for outputs in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
         alone = outputs if apart[outputs[0]] else outputs[unlike_the_rest(values_of(runs, outputs))]

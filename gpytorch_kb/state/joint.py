@@ -51,7 +51,9 @@ def sample_paths(state: State, count: int) -> Paths:
     process = state.trained_process()
     if state.fantasies or sum(state.output_shape) < 2:
         return process.paths(torch.Size([count, *state.batch_shape, *state.output_shape]))
-    (loadings, pivots), fields, order = correlation_of(state).pivoted, list[Paths](), list[int]()
+    (loadings, pivots) = correlation_of(state).pivoted
+    fields = list[Paths]()
+    order = list[int]()
     for group in state.groups:
         if own := [place for place, pivot in enumerate(pivots) if pivot in group.outputs]:
             fields.append(_field(state, pivots[own[0]], torch.Size([count, len(own)])))

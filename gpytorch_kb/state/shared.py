@@ -70,7 +70,8 @@ def _rows(runs: Runs, outputs: np.ndarray, known: Sequence[ForOutputs], data: Tr
     alone = BoundarySet(Layout([each.of_one(outputs[0]) for each in known], data.layout.separate), data.scales.bounds)
     spread = max(first.values.abs().nanmean().nan_to_num(0.0).item(), data.scales.spread)
     rows = observe(first, alone, data.scales._replace(spread=spread))
-    sites, levels = pooled(own.X, own.Y.T, first.variance[:, 0]), own.Y.new_zeros(len(outputs), len(rows))
+    sites = pooled(own.X, own.Y.T, first.variance[:, 0])
+    levels = own.Y.new_zeros(len(outputs), len(rows))
     scatter = levels.new_zeros(()).expand_as(levels)
     if len(own.Y):
         levels = sites.values[:, rows.run.clamp_min(0)]
@@ -109,7 +110,8 @@ class _Batch:
         """With the `k x M` scores, in the order of the ensemble's batches."""
         rows = self.rows()
         places, shared = share_all(members, Problem(self.data, self.options), rows)
-        conditioned, factors = [own.conditioned for own in shared], [own.factors for own in shared]
+        conditioned = [own.conditioned for own in shared]
+        factors = [own.factors for own in shared]
         in_order = [members[place] for own in places for place in own]
         joined = joined_scores(in_order, shared)
         if (lost := joined.isinf().all(-1)).any():
@@ -144,7 +146,8 @@ class SharedGroup(Group):
 
     def _batches(self, runs: Runs, spec: Spec, outputs: np.ndarray, members: Sequence[Member]) -> Iterator[_Batch]:
         data = self.data.with_noise(True) if any(member.run_noise for member in members) else self.data
-        known, count = spec.of(self.lead), len(data.observations)
+        known = spec.of(self.lead)
+        count = len(data.observations)
         size = max(BATCH_ENTRIES // max(count, 1), 4 * count)
         for alike in patterns(runs, outputs):
             for own in np.array_split(alike, -(-len(alike) // size)):
@@ -164,7 +167,9 @@ class SharedGroup(Group):
         return [self._with_kept_weights(batch.served(members)[0]) for batch in batches]
 
     def within(self, places: np.ndarray, runs: Runs, spec: Spec, served: Sequence[Served]) -> Self:
-        outputs, lead, data = places[self.outputs], int(places[self.lead]), self.data
+        outputs = places[self.outputs]
+        lead = int(places[self.lead])
+        data = self.data
         weights: dict[int, Tensor] = {}
         for old, ensemble, _ in served:
             weights |= {int(places[old[row]]): ensemble.weights[row] for row in np.flatnonzero(places[old] >= 0)}

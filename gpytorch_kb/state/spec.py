@@ -65,7 +65,8 @@ class Spec:
 
     def group_of(self, runs: Runs, output: int, given: Mapping[str, Any] | None = None) -> Group:
         """Of one output alone. `given` holds any hyperparameters of its own."""
-        boundaries, options = [each.of_one(output) for each in self.of(output)], {**self.options, **(given or {})}
+        boundaries = [each.of_one(output) for each in self.of(output)]
+        options = {**self.options, **(given or {})}
         options |= {"output_bounds": self.output_bounds[:, output], "levels": self.levels}
         with self.blaming(output, runs):
             group = build_group(runs.of([output]), boundaries, self.names, self.new_variance(output), **options)

@@ -120,9 +120,11 @@ class State:
     @outside_inference_mode
     def derived(self, compute: Callable[..., Result], *args: Hashable) -> Result:
         """`compute(self, *args)`, kept until a hyperparameter changes."""
-        fingerprint, (cached, results) = self._fingerprint(), self._cache
+        fingerprint = self._fingerprint()
+        (cached, results) = self._cache
         if fingerprint != cached:
-            self._cache = fingerprint, (results := {})
+            results = {}
+            self._cache = fingerprint, results
         if (key := (compute, *args)) not in results:
             with torch.no_grad():
                 results[key] = compute(self, *args)
@@ -166,7 +168,8 @@ class State:
         lower, upper = self.spec.output_bounds.to(self.runs.Y)
         if self.groups[0].stored.options.log_output:
             signs = self.runs.Y.nansum(0).sign()
-            lower, upper = lower.clamp_min(0).where(signs > 0, lower), upper.clamp_max(0).where(signs < 0, upper)
+            lower = lower.clamp_min(0).where(signs > 0, lower)
+            upper = upper.clamp_max(0).where(signs < 0, upper)
         return torch.stack([lower, upper])
 
     def _bounded(self, process: Process) -> Process:
@@ -246,7 +249,8 @@ class State:
 
     def noise_at(self, points: Tensor) -> Tensor:
         """The `... x k x q` variances of further runs. The points are shaped as for the process."""
-        noise, varying = self.new_noise()[..., None], [own for own in self.served() if own.ensemble.noise_varies]
+        noise = self.new_noise()[..., None]
+        varying = [own for own in self.served() if own.ensemble.noise_varies]
         if not varying:
             return noise.expand(*self.output_shape, points.shape[-2])
         flat = points.flatten(0, -2)
@@ -264,7 +268,8 @@ class State:
 
     def row_noise(self, rows: Rows, variance: Tensor | None = None) -> Tensor:
         """The `... x N` noise of new rows: `variance`, or a further run's, on values, and any inferred on slopes."""
-        (_, slope, floor, _), parts = (own[..., None] for own in self.derived(State._noises)), []
+        (_, slope, floor, _) = (own[..., None] for own in self.derived(State._noises))
+        parts = []
         for points, wrt, *_ in rows:
             if wrt:
                 noise = (floor + slope) / self.data.scales.width[list(wrt)].prod() ** 2
@@ -274,7 +279,8 @@ class State:
         return join(parts, -1, 1)
 
     def _imagine(self, process: Process, fantasy: Fantasy) -> Posterior:
-        rows, values = [Segment(fantasy.X)], [fantasy.Y]
+        rows = [Segment(fantasy.X)]
+        values = [fantasy.Y]
         for column, slopes in enumerate(() if fantasy.gradients is None else fantasy.gradients.unbind(-1)):
             if (seen := ~slopes.isnan().reshape(-1, slopes.shape[-1]).any(0)).any():
                 rows.append(Segment(fantasy.X if seen.all() else fantasy.X[..., seen, :], (column,)))
@@ -305,7 +311,8 @@ class State:
 
     def read(self, given: Tables, labels: Tables = FURTHER) -> Runs:
         """Further runs, from a user's tables. Without variances, they have those that the model was told to expect."""
-        spec, count = self.spec, self.output_shape[0] if self.output_shape else None
+        spec = self.spec
+        count = self.output_shape[0] if self.output_shape else None
         if given.variance is None:
             given = given._replace(variance=spec.noise[None] if isinstance(spec.noise, Tensor) else spec.noise)
         columns = Columns(self.runs.X.shape[1], spec.names, count, spec.output_names, spec.reachable)
@@ -320,7 +327,8 @@ class State:
         if isinstance(group, SharedGroup) and not group.lacks_noise:
             return group, None  # Its variances and weights follow the runs, so it is conditioned afresh.
         if not group.lacks_noise:
-            rows, (served,) = group.data.observations, self.derived(State._served_by, number)
+            rows = group.data.observations
+            (served,) = self.derived(State._served_by, number)
             if ensemble := served.ensemble.given(rows[rows.run >= len(self.runs.X)], group.data):
                 return group, group.serving(ensemble)
         if group.stored.is_fitted and group.can_be_fitted:  # Its members would now be worse than those of a new fit.
@@ -335,7 +343,9 @@ class State:
             raise ValueError("This model was built without stated variances, so it takes none. Leave noise out.")
         more = self.read(given)
         warn_of_failures(more, FURTHER.Y)
-        runs, groups, known = self.runs.plus(more), [], Known()
+        runs = self.runs.plus(more)
+        groups = []
+        known = Known()
         for number, old in enumerate(self.groups):
             with self.spec.blaming(old.lead, runs):
                 own = old.as_own(more) if given.variance is None else more.of([old.lead])
@@ -370,7 +380,9 @@ class State:
         """Estimate the hyperparameters, in place."""
         if self.fantasies:
             raise ValueError("A fantasy model, or one with a batch shape, cannot be fitted. Fit the one it came from.")
-        count, groups, fitted = self.data.scales.run_count, self.groups, []
+        count = self.data.scales.run_count
+        groups = self.groups
+        fitted = []
         were_too_few = count <= tuning.FEW_OUTPUTS and count != len(self.runs.X)  # To show which outputs are alike.
         if were_too_few and self.output_shape and not warm and groups[0].stored.options.learnt:
             groups = grouped(self.runs, self.spec)
@@ -387,14 +399,18 @@ class State:
         is_plain = self.data.stated_trend == "auto" and not (self.spec.known or self.spec.levels.categories)
         if not (is_default and is_plain and may_blend(self.runs)):
             return replace(self, components=Components())
-        components = fitted_components(self.runs, served := self.served(), self.bounds, self.new_noise())
+        served = self.served()
+        components = fitted_components(self.runs, served, self.bounds, self.new_noise())
         return replace(self, components=components)._knowing({(State._served,): served})
 
     def subset(self, outputs: Sequence[int]) -> State:
         """The same members, for some of the outputs."""
-        outputs, places = list(outputs), np.full(self.runs.Y.shape[1], -1)
+        outputs = list(outputs)
+        places = np.full(self.runs.Y.shape[1], -1)
         places[outputs] = np.arange(len(outputs))
-        runs, spec, groups = self.runs.of(outputs), self.spec.within(outputs), []
+        runs = self.runs.of(outputs)
+        spec = self.spec.within(outputs)
+        groups = []
         for number, group in enumerate(self.groups):
             if (places[group.outputs] >= 0).any():
                 served = self.derived(State._served_by, number) if isinstance(group, SharedGroup) else []

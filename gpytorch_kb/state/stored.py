@@ -85,7 +85,9 @@ class StoredMembers(nn.Module):
 
     def __init__(self, members: Sequence[Member], options: FitOptions, own_kernel: UsersKernel | None = None) -> None:
         super().__init__()
-        self.own_kernel, self.options, self.token = own_kernel, options, uuid.uuid4().hex
+        self.own_kernel = own_kernel
+        self.options = options
+        self.token = uuid.uuid4().hex
         self.assign(members, is_fitted=False)
 
     @classmethod

@@ -32,7 +32,8 @@ def _described(member: Member, problem: Problem) -> str:
 
 
 def _errors(members: list[Member], problem: Problem) -> Iterator[str]:
-    trusting, data = [member for member in members if member.distrust is None], problem.data
+    trusting = [member for member in members if member.distrust is None]
+    data = problem.data
     for known in (known for known in data.layout.stated if known.error):
         place = (
             ", ".join(f"{column_label(c, data.names)} = {problem.levels.label(c, at)}" for c, at in known.fixed.items())
@@ -55,7 +56,9 @@ def _shares(process: Process, points: Tensor, width: Tensor) -> Tensor:
             at = points[:32].clone().requires_grad_()
             slopes = torch.autograd.grad(process.at([Segment(at)]).mean.sum(), at)[0] * width
         return normalize(slopes.square().mean(0), 1, 0, 1e-300)
-    base, others, changes = process.at([Segment(points)]).mean, points.roll(1, 0), []
+    base = process.at([Segment(points)]).mean
+    others = points.roll(1, 0)
+    changes = []
     for column in torch.eye(points.shape[1], dtype=torch.bool, device=points.device):
         changes.append((process.at([Segment(torch.where(column, others, points))]).mean - base).square().mean())
     return normalize(torch.stack(changes), 1, 0, 1e-300)
@@ -89,7 +92,8 @@ def _under(label: str, texts: Iterator[str]) -> list[Line]:
 
 
 def _of_one_output(state: State) -> list[Line]:
-    problem, members = state.groups[0].problem, state.ensemble().weighted_members()
+    problem = state.groups[0].problem
+    members = state.ensemble().weighted_members()
     lines = _under("GPs", (f"{member.weight:4.0%}  {_described(member, problem)}" for member in members))
     if logged := problem.logged.nonzero()[:, 0].tolist():
         lines.append(("log inputs", ", ".join(column_label(column, problem.data.names) for column in logged)))
@@ -99,11 +103,15 @@ def _of_one_output(state: State) -> list[Line]:
 
 def _of_outputs(state: State) -> Iterator[Line]:
     for group in state.groups[:MOST_GROUPS]:
-        members, noise = group.stored.read(), state.new_noise()[group.outputs].max().sqrt().item()
+        members = group.stored.read()
+        noise = state.new_noise()[group.outputs].max().sqrt().item()
         first, last = (column_label(output, state.spec.output_names, "y") for output in group.outputs[[0, -1]])
-        label, text, bound = first, _described(members[0], group.problem), ""
+        label = first
+        text = _described(members[0], group.problem)
+        bound = ""
         if isinstance(group, SharedGroup):
-            label, bound = f"{first} to {last}", "up to "
+            label = f"{first} to {last}"
+            bound = "up to "
             text = f"{len(group.outputs):,} outputs that share {_count(len(members), 'GP')}"
         yield label, text + (f"; noise of standard deviation {bound}{noise:.2g}" if noise > 0 else "")
     if len(state.groups) > MOST_GROUPS:
@@ -111,7 +119,8 @@ def _of_outputs(state: State) -> Iterator[Line]:
 
 
 def _told(state: State) -> Iterator[str]:
-    (runs, dim), data = state.runs.X.shape, state.data
+    (runs, dim) = state.runs.X.shape
+    data = state.data
     sites = len(state.runs.points)
     yield _count(runs, "run") + (f" at {_count(sites, 'site')}" if sites < runs else "")
     if failed := len(state.runs.failed):

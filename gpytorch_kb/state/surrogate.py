@@ -30,7 +30,9 @@ class Surrogate(KnownFunction):
 
     def __init__(self, group: Group, free: list[int]) -> None:
         super().__init__(self, "The emulator of the samples")
-        self.group, self.free, self._callable = group, free, None
+        self.group = group
+        self.free = free
+        self._callable = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "process"}
@@ -62,7 +64,8 @@ class Surrogate(KnownFunction):
             return self._moments(first, False).variance.to(first.points)
         memo = first.known.memo if same and first.known else {}  # Every step of a fit asks for the runs' own.
         if (key := (self, first.wrt, second.wrt, diag)) not in memo:
-            left, right = self._moments(first, diag), self._moments(second, diag)
+            left = self._moments(first, diag)
+            right = self._moments(second, diag)
             tile = left.joint_covariance() if left is right else left.covariance(right)
             memo[key] = (tile[..., 0, 0] if diag else tile).to(first.points)
         return memo[key]
@@ -128,13 +131,16 @@ def with_surrogates(
         every_face: False leaves alone all the samples that can be rows, which those at infinity cannot.
         build: Takes the free columns, the samples, their edges, their bounds and any hyperparameters.
     """
-    found, sets = list(stated), [k for k, each in enumerate(stated) if isinstance(each, BoundarySamples)]
+    found = list(stated)
+    sets = [k for k, each in enumerate(stated) if isinstance(each, BoundarySamples)]
     if saved is not None and len(saved) != len(sets):
         raise ValueError(f"samples has {len(saved)} entries, for {len(sets)} BoundarySamples. Pass the same ones.")
     for k in sorted(sets, key=lambda k: (stated[k].doubt, list(stated[k].fixed.items()))):
-        samples, given = stated[k], None if saved is None else saved[sets.index(k)]
+        samples = stated[k]
+        given = None if saved is None else saved[sets.index(k)]
         free = [column for column in range(box.shape[1]) if column not in samples.fixed]
-        planes, at_limit = [each for each in found if isinstance(each, KnownBoundary)], samples.X.isinf().any()
+        planes = [each for each in found if isinstance(each, KnownBoundary)]
+        at_limit = samples.X.isinf().any()
         face: Any = samples.fixed and free and KnownBoundary(samples.fixed, 0.0, error=samples.error)
         own_face = face and not any(contains(face, other) or contains(other, face) for other in planes)
         if own_face and (
@@ -144,7 +150,9 @@ def with_surrogates(
             bounds = torch.stack(torch.cat([box[:, free], X]).aminmax(dim=0))
             y = samples.y.to(box)[:, None]
             group = build(free, Runs(X, y, torch.zeros_like(y)), _edges(face, planes, free, box), bounds, given)
-            face.function, face.samples, face.slot = Surrogate(group, free), samples, samples.slot
+            face.function = Surrogate(group, free)
+            face.samples = samples
+            face.slot = samples.slot
             face.levels = levels
             found[k] = face
         elif at_limit:

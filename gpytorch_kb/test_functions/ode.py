@@ -20,7 +20,9 @@ def integrate(
     remaining = start.new_full(start.shape[1:], end)
     steps = remaining / 100
     while len(active := remaining.nonzero()[:, 0]):
-        state, rates, step = states[:, active], parameters[:, active], steps[active].minimum(remaining[active])
+        state = states[:, active]
+        rates = parameters[:, active]
+        step = steps[active].minimum(remaining[active])
         stages = (step * slope(state, rates))[..., None]
         for row in coupling[1:]:
             stage = step * slope(state + stages @ row[: stages.shape[-1]], rates)
