@@ -99,7 +99,7 @@ class Logit(OutputTransform, saved_as="logit"):
         return (1 + p * u) * (1 - q * u)
 
     def forward(self, y: Tensor) -> Derivatives:
-        (p, q, both) = self._rates
+        p, q, both = self._rates
         u = y - self.origin
         curved, is_curved = _clamped(u, self._curved_span)
 
@@ -138,7 +138,8 @@ class Logit(OutputTransform, saved_as="logit"):
         ends = _ends(problem, rows, rows.level[..., :0])
         varies = ends.diff() > 0
         widened = ends + (1 + ends.abs()) * ends.new_tensor([-1, 1])
-        return replace(self, ends=ends.where(varies, widened)).at_stated_levels(problem), varies[..., 0]
+        is_neutral = (self.tightness == 0).all(-1)  # It stands in for no map at all, which suits a constant too.
+        return replace(self, ends=ends.where(varies, widened)).at_stated_levels(problem), varies[..., 0] | is_neutral
 
     def at_stated_levels(self, problem: Problem) -> Self:
         """Unless there is no such bound, or the values reach it."""

@@ -37,3 +37,10 @@ def test_an_output_that_saturates_is_learnt_from_few_runs(fitted):
 
 def test_a_later_run_beyond_a_level_is_met(fitted):
     close(fitted.condition_on_observations([[1.0, 1.0, 0.5]], [2.5]).predict_mean([[1.0, 1.0, 0.5]]), [2.5], 1e-4)
+
+
+def test_an_output_that_is_always_zero_can_share_members_with_fronts():
+    X = points(30, 3)
+    Y = torch.stack([0 * X[:, 0], *(front(X + shift) for shift in torch.linspace(0, 0.1, 8))], 1)
+    model = KnownBoundaryGP(X, Y, bounds=unit_box(3)).fit()
+    close(model.predict_mean(X), Y, 1e-3)
