@@ -145,6 +145,10 @@ MOST_NOISE_ALLOWANCE = 3.0
 """Up to this, the factor on a noisy GP's variance is on its noise too. More widens the intervals at the runs."""
 VARYING_NOISE_GAIN = 0.5
 """The log evidence that noise which varies must add to that of one number. Less lets constant noise wobble."""
+SPARED_SHARE = 1e-3
+"""Noise that was only noticed is refused if the median run has under this share of the mean variance."""
+VARYING_NOISE_COST = 2.0
+"""Without replicates, it must not multiply the squared leave-one-out error by more. Less drops real patterns."""
 POSSIBLE_NOISE_ODDS, POSSIBLE_NOISE_WIDENING = 0.05, 2.0
 """At lower odds there is none. A mean that passes through a run has that run's noise, and a new run has its own."""
 POSSIBLE_NOISE_TRUST = 0.25

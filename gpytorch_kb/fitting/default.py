@@ -26,7 +26,7 @@ from gpytorch_kb.fitting.objective import Likelihood
 from gpytorch_kb.fitting.possible_noise import possible_noise
 from gpytorch_kb.fitting.recipes import polynomials, proposals, starting_member
 from gpytorch_kb.fitting.search import Found, Search
-from gpytorch_kb.fitting.varying_noise import fitted_loudness
+from gpytorch_kb.fitting.varying_noise import excuses_a_misfit, fitted_loudness, spares_most_runs
 from gpytorch_kb.members.conditioned import Conditioned
 from gpytorch_kb.members.errors import Distrust
 from gpytorch_kb.members.loudness import Loudness
@@ -234,24 +234,44 @@ def _with_loudness(members: Sequence[Member], loudness: Loudness | None) -> list
     return [replace(member, loudness=loudness if member.run_noise else None) for member in members]
 
 
+def _without_doubt(problem: Problem) -> Problem:
+    """With the runs' values taken to be exact, whatever they show."""
+    doubted = replace(problem.options.doubted, values=False)
+    return replace(problem, options=replace(problem.options, doubted=doubted))
+
+
+def _afresh_with_loudness(problem: Problem, given: Member) -> list[Member]:
+    """Replicates show the pattern of the noise at once. Otherwise it comes from the errors of a fit without one."""
+    loudness = fitted_loudness(problem, ()) if problem.data.observations.scatter.any() else None
+    first = _Fit(problem, given, loudness).members(None)
+    if first[0].run_noise is None:
+        return first
+    noisy = replace(problem, data=problem.data.with_noise(True))
+    if loudness is not None:
+        return _adjusted_with_loudness(noisy, given, first)
+    if (loudness := fitted_loudness(noisy, first)) is None:
+        return first
+    varying = _Fit(noisy, given, loudness).members(None)
+    hides_a_feature = excuses_a_misfit(noisy, varying, first)
+    was_only_noticed = problem.data.new_variance == 0
+    if was_only_noticed and (hides_a_feature or spares_most_runs(noisy, loudness)):
+        return _Fit(_without_doubt(problem), given).members(None)
+    return first if hides_a_feature else _adjusted_with_loudness(noisy, given, varying)
+
+
+def _adjusted_with_loudness(problem: Problem, given: Member, present: Sequence[Member]) -> list[Member]:
+    if present[0].run_noise is not None:
+        present = _with_loudness(present, fitted_loudness(problem, present))
+    return _Fit(problem, given).members(present)
+
+
 def _members(problem: Problem, given: Member, present: Sequence[Member] | None) -> list[Member]:
     """The mean and the size of the noise each inform the other, so where there is noise they are fitted in turn."""
     if not (problem.learnt.shape and RunNoise.is_learnt(problem.options)) or problem.has_many_slopes:
         return _Fit(problem, given).members(present)
-    if present is None:
-        has_scatter = problem.data.observations.scatter.any()
-        loudness = fitted_loudness(problem, ()) if has_scatter else None
-        present = _Fit(problem, given, loudness).members(None)
-        if present[0].run_noise is None:
-            return present
-        problem = replace(problem, data=problem.data.with_noise(True))
-        if loudness is None:  # The members were chosen for constant noise.
-            if (loudness := fitted_loudness(problem, present)) is None:
-                return present
-            present = _Fit(problem, given, loudness).members(None)
-    if present[0].run_noise is not None:
-        present = _with_loudness(present, fitted_loudness(problem, present))
-    return _Fit(problem, given).members(present)
+    return (
+        _afresh_with_loudness(problem, given) if present is None else _adjusted_with_loudness(problem, given, present)
+    )
 
 
 def _with_least_noise(data: TrainingData, options: FitOptions, present: Sequence[Member] | None) -> TrainingData:

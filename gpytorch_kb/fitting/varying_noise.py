@@ -53,6 +53,21 @@ def _evidence(data: TrainingData, ensemble: Ensemble | None) -> NoiseEvidence:
     )
 
 
+def _left_out_error(problem: Problem, members: Sequence[Member]) -> Tensor:
+    return _evidence(problem.data, of_one_output(members, problem.data)).squared_error.mean()
+
+
+def excuses_a_misfit(problem: Problem, varying: Sequence[Member], constant: Sequence[Member]) -> bool:
+    """Whether the runs are predicted far worse with the pattern. It has then hidden a feature, such as a front."""
+    return bool(_left_out_error(problem, varying) > tuning.VARYING_NOISE_COST * _left_out_error(problem, constant))
+
+
+def spares_most_runs(problem: Problem, loudness: SmoothLoudness) -> bool:
+    """Whether nearly all the noise is in a few runs. They then lie on a feature that the rest do not resolve."""
+    at_runs = loudness.at(problem.data.runs.points)
+    return bool(at_runs.median() < tuning.SPARED_SHARE * at_runs.mean())
+
+
 def _blank(problem: Problem) -> SmoothLoudness:
     dim = problem.box.shape[1]
     zeros = problem.box.new_zeros

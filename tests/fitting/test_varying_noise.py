@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from awkward import Awkward
 from botorch.sampling import SobolQMCNormalSampler
 from helpers import close, points, unit_box
 
@@ -154,3 +155,16 @@ def test_replicates_that_tie_by_chance_do_not_show_silence():
     model = KnownBoundaryGP(sites.repeat(3, 1), outcomes).fit()
     assert (model.predict_noise(sites) > 0.3 * chance * (1 - chance)).all()
     assert validate(model, sites, chance).coverage > 0.9
+
+
+def test_a_front_that_few_runs_reach_is_not_excused_as_loud_noise():
+    case = Awkward.draw(190)
+    assert case.error(case.fit(train_Yvar="infer")) < case.error(case.fit(train_Yvar=0))
+
+
+def test_a_few_runs_on_a_front_are_not_taken_for_noise():
+    case = Awkward.draw(90)
+    Y = case(case.runs)[:, 6]
+    face = KnownBoundary({2: 0.0}, lambda x: case(x)[:, 6])
+    model = KnownBoundaryGP(case.runs, Y, [face], bounds=unit_box(3)).fit()
+    close(model.predict_mean(case.runs), Y, 1e-3 * Y.std())

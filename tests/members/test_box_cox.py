@@ -11,7 +11,7 @@ from gpytorch_kb import KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.design import maximin_latin_hypercube, sequential_design
 
 CASES = int(os.environ.get("AWKWARD_CASES", 3))
-DELICATE = (9, 26, 75, 109, 175, 225)
+DELICATE = (26, 75, 109, 175, 190, 225)
 
 
 def front(x):
