@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.stats import norm
 from torch import Tensor
 
-from gpytorch_kb.adapters import Outputs, describe, output_index
+from gpytorch_kb.adapters import Outputs, describe
 from gpytorch_kb.analysis.contour import most_settling
 from gpytorch_kb.analysis.distributions import Inputs, beyond_bounds, is_table, report, within_reach
 from gpytorch_kb.analysis.estimates import Estimate
-from gpytorch_kb.analysis.paths import paths_of
 from gpytorch_kb.analysis.proposals import Mixture, fitted_mixture
 from gpytorch_kb.analysis.sampler import Sampler
 from gpytorch_kb.design import Emulate, Goal, Request
@@ -23,12 +21,19 @@ from gpytorch_kb.optimize import outside_inference_mode
 FIRST, POPULATION = 8192, 2048
 POINTS, PLANNING_POINTS, PATHS = 32_768, 8192, 128
 WIDE = 2.0
-"""The spread under which failures are first sought, in up to `FEW_INPUTS` inputs. In more it comes nearer to 1."""
+"""The spread under which failures are first sought."""
+PLANNING_SPREAD = 2**0.5
+"""Runs are planned for inputs this much wider. Else they gather in the safe middle, and at the first failure found."""
 FEW_INPUTS = 16
 CAUTION = 3.0
 """Points are also drawn where the output would pass if it lay this many standard deviations from the mean."""
 PLAIN_SHARE = 0.05
 """Of the points, those drawn from the inputs' own distribution. They bound every point's weight."""
+
+
+def _tamed(spread: float, dim: int) -> float:
+    """Nearer to 1 in many inputs, where a wider distribution would have little in common with the inputs' own."""
+    return spread ** min(1, (FEW_INPUTS / dim) ** 0.5)
 
 
 class _Sample(NamedTuple):
@@ -44,7 +49,8 @@ class _Event:
     """An `Exceedance` for one model, as a margin that is positive on one side of the threshold."""
 
     def __init__(self, question: "Exceedance", model: Any) -> None:
-        self.model = model.at_places([output_index(model, question.output)]) if hasattr(model, "at_places") else model
+        whole = describe(model)
+        self.model = whole.with_outputs([whole.output_index(question.output)])
         self.found = describe(self.model)
         self.outputs = Outputs(self.model)
         self.question = question
@@ -62,7 +68,7 @@ class _Event:
 
     def margins(self, X: Tensor, means: Tensor, luck: Tensor) -> Tensor:
         """`P x m`, from `P x m x 1` means. A value on the threshold has not passed it."""
-        values = self.outputs.runs(X, means, luck) if self.question.simulator_noise else means
+        values = self.found.runs(X, means, luck) if self.question.simulator_noise else means
         margins = (values[..., 0] - self.question.threshold) * (-1 if self.question.below else 1)
         return torch.finfo(margins.dtype).tiny - margins if self.is_opposite else margins
 
@@ -71,7 +77,7 @@ class _Event:
         mean, variance = self.outputs.predict(X)
         return self.margins(X, mean[None], luck)[0], variance[:, 0].sqrt()
 
-    def _region(self, dim: int, caution: float, random: np.random.Generator) -> Mixture | None:
+    def _region(self, dim: int, caution: float, spread: float, random: np.random.Generator) -> Mixture | None:
         """It resembles the inputs' distribution, given that they pass."""
 
         def cost(normal: np.ndarray, level: float) -> np.ndarray:
@@ -80,22 +86,24 @@ class _Event:
             return -(margin + caution * stddev).cpu().numpy()
 
         sampler = Sampler(cost, dim, POPULATION, random)
-        spread = WIDE ** min(1, (FEW_INPUTS / dim) ** 0.5)
-        if (passing := sampler.below(sampler.start(FIRST, spread), 0.0)).log_mass == -math.inf:
+        passing = sampler.below(sampler.start(FIRST, _tamed(WIDE, dim)), 0.0)
+        if passing.log_mass == -math.inf:
             return None
-        return fitted_mixture(sampler.tempered(passing).points, random)
+        return fitted_mixture(sampler.tempered(passing, spread).points, random)
 
-    def sample(self, count: int, random: np.random.Generator) -> _Sample:
+    def sample(self, count: int, random: np.random.Generator, spread: float = 1.0) -> _Sample:
+        """Of the inputs' distribution, or of one that is `spread` times as wide. A table cannot be widened."""
         if self.table is not None:
             X = self.table
             return _Sample(X, X.new_tensor(random.normal(size=len(X))), X.new_full((len(X),), 1 / len(X)))
         dim = self.inputs.dim + bool(self.question.simulator_noise and self.outputs.noise(self.found.X).any())
-        mixture = plain = Mixture(np.zeros(1), np.zeros((1, dim)), np.eye(dim)[None])
-        if regions := [region for caution in (0.0, CAUTION) if (region := self._region(dim, caution, random))]:
+        spread = _tamed(spread, dim)
+        mixture = plain = Mixture(np.zeros(1), np.zeros((1, dim)), spread * np.eye(dim)[None])
+        if regions := [region for caution in (0.0, CAUTION) if (region := self._region(dim, caution, spread, random))]:
             mixture = reduce(lambda first, second: first.joined(second, 0.5), regions).joined(plain, PLAIN_SHARE)
         normal = mixture.draw(count, random)
         blocks = np.array_split(normal, 8)
-        weights = np.concatenate([np.exp(norm.logpdf(own).sum(1) - mixture.log_density(own)) for own in blocks]) / count
+        weights = np.concatenate([np.exp(plain.log_density(own) - mixture.log_density(own)) for own in blocks]) / count
         X = self.inputs.at(normal)
         return _Sample(X, X.new_tensor(normal[:, -1]), X.new_tensor(weights))
 
@@ -148,7 +156,7 @@ class Exceedance(Goal):
         random = np.random.default_rng(seed)
         event.turn_to_rarer_side(random)
         X, luck, weights = event.sample(POINTS, random)
-        paths = paths_of(event.model, seed, PATHS)
+        paths = event.found.paths(PATHS, seed)
         chances = X.new_zeros(PATHS)
         squares = X.new_zeros(PATHS)
         blame = torch.zeros_like(weights)
@@ -167,11 +175,11 @@ class Exceedance(Goal):
     def choose(self, request: Request) -> Tensor:
         random = np.random.default_rng(request.seed)
         dim = request.pending.shape[1]
-        request = request.needing([output_index(request.start, self.output)])
+        request = request.needing([describe(request.start).output_index(self.output)])
         if len(request.runs.points) >= dim + 2:
             event = _Event(self, request.model)
             event.turn_to_rarer_side(random)
-            X, luck, weights = event.sample(PLANNING_POINTS, random)
+            X, luck, weights = event.sample(PLANNING_POINTS, random, PLANNING_SPREAD)
             chosen = most_settling(request, event.model.state, X, *event.moments(X, luck), weights)
             if len(chosen) == request.n:
                 return chosen

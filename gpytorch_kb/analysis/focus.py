@@ -11,7 +11,7 @@ from gpytorch_kb.analysis.measurements import Comparison
 from gpytorch_kb.design import Emulate, Request
 from gpytorch_kb.model import KnownBoundaryGP
 
-POINTS = 1024
+POINTS = 256
 
 
 def snapshot(model: Any) -> Any:
