@@ -13,7 +13,6 @@ from gpytorch_kb.adapters import describe_some
 from gpytorch_kb.design.criterion import IntegratedVariance, integration_points
 from gpytorch_kb.design.known_best import best_on_boundaries
 from gpytorch_kb.design.space import sobol_points
-from gpytorch_kb.hosts.units import Units
 from gpytorch_kb.optimize import outside_inference_mode
 
 __all__ = ["best_on_boundaries", "qIntegratedVarianceReduction"]
@@ -45,7 +44,7 @@ class qIntegratedVarianceReduction(AcquisitionFunction):
         super().__init__(model)
         description = describe_some(model)
         self.mc_points = integration_points(description, mc_points, 1024, seed=0)
-        self._to_raw = getattr(description.source, "units", Units()).to_raw
+        self._to_raw = description.to_raw
         process = description.source.process()
         region = self._to_raw(self.mc_points)
         self._criterion = IntegratedVariance(description, process, region, gradients)

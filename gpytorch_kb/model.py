@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -19,7 +18,6 @@ from gpytorch_kb.inputs import (
     ArrayLike,
     Column,
     Names,
-    Wrt,
     as_columns,
     as_count,
     as_list,
@@ -28,14 +26,12 @@ from gpytorch_kb.inputs import (
     require_same_order,
     require_unambiguous,
 )
-from gpytorch_kb.kernels.rows import Segment, expanded
+from gpytorch_kb.kernels.rows import Segment
 from gpytorch_kb.optimize import outside_inference_mode
-from gpytorch_kb.processes.prediction import Prediction, predict, predict_mean, quantiles
-from gpytorch_kb.processes.process import Process
-from gpytorch_kb.state import files
+from gpytorch_kb.processes.prediction import Prediction
+from gpytorch_kb.state import changes, files, predictions
 from gpytorch_kb.state.build import build_state
 from gpytorch_kb.state.joint import sample_paths
-from gpytorch_kb.state.state import State
 from gpytorch_kb.state.summary import summary
 
 PATH_ENTRIES = 1_000_000
@@ -190,7 +186,7 @@ class KnownBoundaryGP(ExactModel):
             warm: Only adjust the present GPs, which takes under half the time. It suits a few added runs.
         """
         for model in self.folds or [self]:
-            model._adopt(model.state.fitted(warm))
+            model._adopt(changes.fitted(model.state, warm))
         return self.eval()
 
     def custom_fit(self, mll: Any, **ignored: Any) -> Any:
@@ -218,9 +214,7 @@ class KnownBoundaryGP(ExactModel):
             >>> model.predict_mean([[0.5]]).round(decimals=6)
             tensor([3.], dtype=torch.float64)
         """
-        process, block, _ = self.state.derived(_for_predicting)
-        means = predict_mean(process, self._rows(X), block)
-        return means.mT if self.state.output_shape else means
+        return predictions.means_at(self.state, self._rows(X))
 
     @outside_inference_mode
     @torch.no_grad()
@@ -238,31 +232,9 @@ class KnownBoundaryGP(ExactModel):
         state.trained_process()
         return (state.noise_at(self._rows(X)) + state.possible_noise()[..., None]).t()
 
-    @outside_inference_mode
-    def _predict(self, X: Tensor, wrts: list[Wrt], full_cov: bool) -> Prediction:
-        """The derivatives are the last dimension, after the points and then any outputs."""
-        state = self.state
-        process, block, dof = state.derived(_for_predicting)
-        if wrts != [()]:
-            state.require_slopes_at(X, wrts)
-        found = predict(process, X, wrts, full_cov, block, dof)
-        if wrts != [()]:
-            found = _with_differencing_error(found, state, wrts)
-        if not state.output_shape:
-            return found
-        return replace(found, mean=found.mean.transpose(-3, -2), variance=found.variance.transpose(-3, -2))
-
     def quantiles_at(self, X: Tensor, noise: Tensor | None) -> Callable[[Tensor], Tensor]:
         """Of the values, as the model is now. They are worked out only if they are asked for."""
-        state = self.state
-        process, block, dof = state.derived(_for_predicting)
-
-        @outside_inference_mode
-        def at(probabilities: Tensor) -> Tensor:
-            found = quantiles(process, X, block, dof, noise, probabilities)
-            return found.mT if state.output_shape else found
-
-        return at
+        return predictions.quantiles_at(self.state, X, noise)
 
     def predict(
         self, X: ArrayLike, wrt: Iterable[Column] = (), full_cov: bool = False, observation_noise: bool = False
@@ -284,7 +256,7 @@ class KnownBoundaryGP(ExactModel):
         wrt = as_wrt(wrt, state.data.boundaries.dim, state.data.names)
         state.spec.levels.require_continuous(wrt, state.data.names)
         X = self._rows(X)
-        found = self._predict(X, [wrt], full_cov)
+        found = predictions.derivatives_at(state, X, [wrt], full_cov)
         variance = found.variance[..., 0]
         covariance = found.covariance
         noise = None
@@ -329,12 +301,7 @@ class KnownBoundaryGP(ExactModel):
 
         An input that has levels has no slope, and gets NaN.
         """
-        apart = sorted(
-            {column for boundary in self.boundaries for column in boundary.fixed} | {*self.state.spec.levels}
-        )
-        free = tuple(column for column in range(self.state.runs.X.shape[1]) if column not in apart)
-        found = self._predict(self._rows(X), [*((column,) for column in apart), *[(free,)] * bool(free)], full_cov)
-        return _without_slopes(found, self.state.spec.levels.flags(found.mean)) if self.state.spec.levels else found
+        return predictions.gradients_at(self.state, self._rows(X), full_cov)
 
     @outside_inference_mode
     def condition_on_observations(  # type: ignore[override]
@@ -353,7 +320,7 @@ class KnownBoundaryGP(ExactModel):
         if self.state.fantasies or any(isinstance(part, Tensor) and part.ndim > 2 for part in (X, Y, noise)):
             X = self._points(X)
             return self._with_fantasy(X, Y, noise, dY) if X.shape[-2] else self.from_state(self.state.copy())
-        return self.from_state(self.state.plus(Tables(X, Y, noise, dY)))
+        return self.from_state(changes.with_further_runs(self.state, Tables(X, Y, noise, dY)))
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the model to one file, atomically. The file holds numbers and text, and no code."""
@@ -379,26 +346,6 @@ class KnownBoundaryGP(ExactModel):
     def from_record(cls, record: files.Record, boundaries: Iterable[Any], trend: Any, kernel: Kernel | None) -> Self:
         build = partial(GivenKernel, kernel) if isinstance(kernel, Kernel) else None
         return cls.from_state(files.restored(record, boundaries, trend, build))
-
-
-def _with_differencing_error(found: Prediction, state: State, wrts: list[Wrt]) -> Prediction:
-    """A rounded function's slopes are not exact. `found` is `... x m x c`, with its derivatives in column order."""
-    each = sorted(own.wrt for own in expanded([Segment(found.mean, wrt) for wrt in wrts]))
-    added = state.differencing_variance(each).unsqueeze(-2).expand(*state.output_shape, *found.mean.shape[-2:])
-    covariance = None if found.covariance is None else found.covariance + added.flatten(-2).diag_embed()
-    return replace(found, variance=found.variance + added, covariance=covariance)
-
-
-def _without_slopes(found: Prediction, columns: Tensor) -> Prediction:
-    mean, variance = (own.masked_fill(columns, torch.nan) for own in (found.mean, found.variance))
-    if found.covariance is not None:
-        rows = columns.repeat(len(mean))
-        found = replace(found, covariance=found.covariance.masked_fill(rows | rows[:, None], torch.nan))
-    return replace(found, mean=mean, variance=variance)
-
-
-def _for_predicting(state: State) -> tuple[Process, int, float]:
-    return state.trained_process(), state.block, state.degrees_of_freedom()
 
 
 def _folds(train_X: Tensor, **data: Any) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ import torch
 from scipy.special import ndtr
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.design.space import Space
 from gpytorch_kb.inputs import as_columns, as_tensor, column_index, column_label, labelled, require_unambiguous
 

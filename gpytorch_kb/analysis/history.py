@@ -38,8 +38,8 @@ class HistoryMatch(Goal):
     """The inputs at which the simulator may still match some observations, after one or more waves of emulators.
 
     An output's implausibility is `|mean - observed| / (s + 2.5 e / cutoff)`, where `s` is the standard deviation that
-    `variance` and any noise give, and `e` the emulator's. So an input goes only if it would with the emulator 2.5 `e`
-    out. As a goal, it puts runs among the inputs that its waves and the present model leave.
+    `variance` and any noise give, and `e` the emulator's. So an input is ruled out only if it would still miss with
+    the emulator wrong by 2.5 `e`. As a goal, it puts runs among the inputs that its waves and the present model leave.
 
     Args:
         observed: The `k` measurements, by place or by the outputs' names. NaN marks one that was not made.

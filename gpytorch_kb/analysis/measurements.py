@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description, Outputs
+from gpytorch_kb.adapters import Outputs
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.inputs import (
     ArrayLike,
     Names,
@@ -84,7 +85,7 @@ def _observed(observed: ArrayLike, rows: int) -> tuple[Tensor, Names]:
 
 def _variance(data: ArrayLike, shape: torch.Size, names: Names) -> Tensor:
     """`m k` variances, or their covariance if it is not diagonal."""
-    (rows, outputs) = shape
+    rows, outputs = shape
     count = shape.numel()
     if names and hasattr(data, "keys") and (rows == 1 or outputs > 1 or not hasattr(data, "iloc")):
         if missing := [name for name in names if name not in data.keys()]:  # noqa: SIM118
@@ -187,11 +188,7 @@ class Comparison:
         self.found = whole.parts[0]
         self.names = whole.names
         self.seen = seen.tolist()
-        if hasattr(model, "at_places") and len(seen) < whole.count and not model.state.components:
-            self.outputs = Outputs(model.at_places(self.seen))
-            seen = torch.arange(len(seen))
-        else:
-            self.outputs = whole
+        self.outputs, seen = whole.among(self.seen)
         self.row, self.place = is_seen[:, self.seen].nonzero().T.to(self.found.X.device)
         """The `place` is that of its output among those that are `seen`."""
         self.output = seen.to(self.row)[self.place]

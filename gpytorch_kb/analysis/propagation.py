@@ -9,11 +9,12 @@ from scipy.special import ndtri
 from scipy.stats import qmc
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description, Outputs, describe
+from gpytorch_kb.adapters import describe
 from gpytorch_kb.analysis.distributions import Inputs, beyond_bounds, is_table, report, within_reach
 from gpytorch_kb.analysis.estimates import Estimate
 from gpytorch_kb.analysis.focus import snapshot
-from gpytorch_kb.analysis.paths import PATHS, ROUNDS, in_parts, paths_of
+from gpytorch_kb.analysis.paths import PATHS, ROUNDS, in_parts
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.inputs import ArrayLike, as_count, as_tensor, column_label
 from gpytorch_kb.optimize import outside_inference_mode
 
@@ -49,8 +50,8 @@ class Spread:
         stddev: Likewise.
     """
 
-    def __init__(self, model: Any, rounds: list[_Round], has_noise: bool, seed: int) -> None:
-        self._model = model
+    def __init__(self, found: Description, rounds: list[_Round], has_noise: bool, seed: int) -> None:
+        self._found = found
         self._rounds = rounds
         self._has_noise = has_noise
         self._seed = seed
@@ -60,15 +61,14 @@ class Spread:
     def _statistic(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """A function of each round's `paths x N x k` values. They are not kept, since a field's would be too many."""
         found = []
-        for part in in_parts(self._model):
-            outputs = Outputs(part)
+        for part in in_parts(self._found):
             each = []
             for number, (X, normal, rows) in enumerate(self._rounds):
-                values = paths_of(part, self._seed * ROUNDS + number)(X)
-                values = outputs.runs(X, values, normal) if self._has_noise else values
+                values = part.paths(PATHS, self._seed * ROUNDS + number)(X)
+                values = part.runs(X, values, normal) if self._has_noise else values
                 each.append(function(values.take_along_dim(rows[..., None], 1)))
             found.append(torch.cat(each))
-        return torch.cat(found, -1) if describe(self._model).several else found[0][..., 0]
+        return torch.cat(found, -1) if self._found.several else found[0][..., 0]
 
     @outside_inference_mode
     @torch.no_grad()
@@ -88,7 +88,7 @@ class Spread:
         return Estimate(draws.mean(0), draws)
 
     def __repr__(self) -> str:
-        names = getattr(self._model, "output_names", None)
+        names = self._found.output_names
         pairs = list(zip(self.mean.texts(), self.stddev.texts(), strict=True))
         lines = [
             f"{column_label(k, names, 'y')}: mean {own[0]}, deviation {own[1]}" for k, own in enumerate(pairs[:12])
@@ -119,6 +119,5 @@ def propagate(model: Any, inputs: Any = None, seed: int = 0, simulator_noise: bo
     seed = as_count(seed, "seed", least=0)
     rounds = list(_rounds(inputs, found, np.random.default_rng(seed)))
     report(beyond_bounds(rounds[0].X, found, "the inputs' distribution"))
-    return Spread(
-        snapshot(model), [own._replace(X=within_reach(own.X, found)) for own in rounds], simulator_noise, seed
-    )
+    rounds = [own._replace(X=within_reach(own.X, found)) for own in rounds]
+    return Spread(describe(snapshot(model)), rounds, simulator_noise, seed)

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpytorch_kb.adapters import describe
 from gpytorch_kb.analysis.distributions import Inputs, beyond_bounds, is_table, report, within_reach
 from gpytorch_kb.analysis.estimates import Estimate
-from gpytorch_kb.analysis.paths import PATHS, ROUNDS, in_parts, paths_of
+from gpytorch_kb.analysis.paths import PATHS, ROUNDS, in_parts
 from gpytorch_kb.inputs import ArrayLike, Names, as_count, column_label
 from gpytorch_kb.optimize import outside_inference_mode
 
@@ -40,7 +40,8 @@ class SobolIndices:
         lines = [f"{'':<24}{'first order':<22}total"]
         dim = self.first.mean.shape[-1]
         parts = [[part.view(-1, dim) for part in (own.mean, *own.interval())] for own in (self.first, self.total)]
-        for output in range(min(count := len(parts[0][0]), 6)):
+        count = len(parts[0][0])
+        for output in range(min(count, 6)):
             for column in parts[1][0][output].argsort(descending=True)[:12].tolist():
                 label = f"{column_label(output, self.output_names, 'y')}: " * (count > 1)
                 cells = ("{:.2f} ({:.2f} to {:.2f})".format(*(part[output, column] for part in own)) for own in parts)
@@ -98,11 +99,10 @@ def sobol_indices(
         report(beyond_bounds(rounds[0][0], found, "the inputs' distribution"))
         rounds = [[within_reach(X, found) for X in pair] for pair in rounds]
     each = []
-    for part in in_parts(model):
-        indices = [_round(paths_of(part, seed * ROUNDS + number), *pair) for number, pair in enumerate(rounds)]
+    for part in in_parts(found):
+        indices = [_round(part.paths(PATHS, seed * ROUNDS + number), *pair) for number, pair in enumerate(rounds)]
         each.append(np.concatenate(indices, 1))
     draws = found.bounds.new_tensor(np.concatenate(each, 2))
-    if hasattr(model, "state") and len(Y := model.train_targets.view(-1, draws.shape[2])) > 1:
-        draws[:, :, (Y[:1] == Y).all(0)] = torch.nan  # It has no variance to share out.
+    draws[:, :, found.constant_outputs()] = torch.nan  # They have no variance to share out.
     first, total = (Shares(own.mean(0).clamp(0, 1), own) for own in (draws if found.several else draws[:, :, 0]))
-    return SobolIndices(first, total, found.names, getattr(model, "output_names", None))
+    return SobolIndices(first, total, found.names, found.output_names)

@@ -46,7 +46,7 @@ class Differences:
 
     def __init__(self, function: Function, box: Tensor, free: Sequence[int], on: Tensor) -> None:
         self.box = box.clone()
-        (lower, upper) = box
+        lower, upper = box
         self.width = torch.where(upper > lower, upper - lower, lower.abs().where(lower != 0, 1.0))
         random = box.new_tensor(np.random.default_rng(0).random((LINES, len(on))))
         unit = (random.argsort(0) + (1 + random[0]) / 3) / LINES  # Evenly spaced, and off any diagonal kink.
@@ -89,7 +89,7 @@ class Differences:
         """
         rows = torch.arange(len(X), device=X.device)
         nodes = NODES.to(X)[:, None]
-        (lower, upper) = box[:, columns]
+        lower, upper = box[:, columns]
         x = X[rows, columns]
         step = (x + self._best(order)[0][columns]) - x  # Exactly representable, which matters far from the origin.
 

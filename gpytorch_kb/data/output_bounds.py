@@ -45,7 +45,7 @@ def require_within(values: Tensor, bounds: Tensor, source: str, names: Names = N
     """For `n x k` values, in which NaN is missing."""
     if not (len(values) and bounds.isfinite().any()):
         return
-    (lower, upper) = bounds.to(values)
+    lower, upper = bounds.to(values)
     slack = ROUND_OFF * values.nan_to_num(0.0).abs().amax(0)
     for row, output in ((values < lower - slack) | (values > upper + slack)).nonzero()[:1].tolist():
         label = f" for {column_label(output, names, 'y')}" if values.shape[1] > 1 else ""

@@ -96,7 +96,7 @@ def _values(given: Tables, X: Tensor, columns: Columns, labels: Tables) -> Tenso
 
 def _gradients(data: ArrayLike, X: Tensor, columns: Columns, labels: Tables) -> Tensor:
     name = labels.gradients
-    (count, dim) = X.shape
+    count, dim = X.shape
     if columns.outputs:
         found = as_tensor(data, name, allow_nan=True)
         found = found[None] if found.ndim == 2 and count == 1 else found

@@ -141,7 +141,7 @@ class Runs:
         observed = (self.slopes, *(extra.values for extra in self.derivatives))
         rows = len(self.first[~self.values.isnan()].unique()) + sum(int((~own.isnan()).sum()) for own in observed)
         slopes = int((~self.slopes.isnan()).sum())
-        (count, dim) = self.X.shape
+        count, dim = self.X.shape
         require_few_rows(rows - slopes * (1 - count / dim) if is_reducible(count, dim) else rows)
 
     def missing(self) -> Tensor:

@@ -57,7 +57,7 @@ def boxes(sites: Tensor, layout: Layout, bounds: Tensor | None, levels: Levels) 
     for column, choice in levels.items():
         box[:, column] = box.new_tensor(choice.ends)
     bounds = box.clone()
-    (lower, upper) = box.clone()
+    lower, upper = box.clone()
     for column, at in (item for boundary in boundaries for item in boundary.fixed.items()):
         if math.isinf(at):
             continue

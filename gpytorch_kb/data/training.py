@@ -139,7 +139,8 @@ class TrainingData:
     def fitted_observations(self) -> Observations:
         """Rows beside a boundary do not steer a fit, since they may disagree with it, unless they are most of them."""
         rows = self.observations[~self.observations.spare]
-        return away if 2 * len(away := rows[~rows.beside]) >= len(rows) else rows
+        away = rows[~rows.beside]
+        return away if 2 * len(away) >= len(rows) else rows
 
     @lazy
     def noise_on_boundaries(self) -> tuple[Tensor, Tensor]:

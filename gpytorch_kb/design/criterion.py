@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description, describe
+from gpytorch_kb.adapters import describe
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.design.space import Space
 from gpytorch_kb.inputs import ArrayLike
 from gpytorch_kb.kernels.rows import Segment, with_gradients
@@ -75,5 +76,5 @@ def integrated_variance(
     points = integration_points(description, mc_points, 4096, seed=2**20)
     if X_new is not None and len(X_new := description.points(X_new, "X_new")):
         process = after_runs(description, process, X_new, gradients)
-    block = min(2048, getattr(description.source, "block", 2048))
+    block = min(2048, description.source.block)
     return torch.cat([process.at([Segment(x)]).variance for x in points.split(block)], -1).mean(-1)

@@ -9,9 +9,10 @@ from scipy.spatial.distance import cdist
 from scipy.stats import qmc
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description, describe, describe_some
+from gpytorch_kb.adapters import describe, describe_some
 from gpytorch_kb.boundaries import KnownBoundary
 from gpytorch_kb.declared import read_box
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.design.space import Space, from_unit
 from gpytorch_kb.inputs import ArrayLike, as_count
 from gpytorch_kb.kernels.rows import Segment

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from botorch.models.model import Model
 from torch import Tensor
 
-from gpytorch_kb.adapters import describe_one, output_index
+from gpytorch_kb.adapters import describe, describe_one
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary, resolve_boundaries
 from gpytorch_kb.boundaries.outputs import ForOutputs
 from gpytorch_kb.boundaries.projected import known_on
@@ -80,9 +80,9 @@ def best_on_boundaries(
         found_for = describe_one(model, output, bounds)
         space = Space.of(found_for)
         boundaries = found_for.boundaries
-        if getattr(model, "num_outputs", 1) > 1:
-            index = output_index(cast(Any, model), cast(Column, output))
-            boundaries = tuple(each.of_one(index) for each in cast(Any, model).state.spec.of(index))
+        if (whole := describe(model)).outputs > 1:
+            index = whole.output_index(cast(Column, output))
+            boundaries = tuple(each.of_one(index) for each in whole.model.state.spec.of(index))
     elif bounds is None:
         raise ValueError("With boundaries in place of a model, give the (2, d) bounds to search.")
     else:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description, describe_some
+from gpytorch_kb.adapters import describe_some
 from gpytorch_kb.data.replicates import first_alike
 from gpytorch_kb.data.runs import MAX_ROWS
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.design.criterion import IntegratedVariance, after_runs, integration_points
 from gpytorch_kb.design.planning import planning_process
 from gpytorch_kb.design.space import Space
@@ -108,12 +109,11 @@ def planned(
 ) -> Tensor:
     """As `v_optimal`. The `avoided` points count as runs. There are fewer than `n` only if the levels run out."""
     dim = space.bounds.shape[1]
-    source = description.source
     if (rows := n * (1 + dim * gradients)) > MAX_ROWS:
         raise ValueError(f"These runs would give {rows:,} rows, past the limit of {MAX_ROWS:,}. Plan fewer.")
     points, candidates, space = _region(description, space, n, mc_points, seed)
     taken = torch.cat([description.X, avoided])
-    is_noisy = isinstance(source, State) and bool(source.new_noise().any())
+    is_noisy = description.gains_by_replicates
     if space.levels and is_noisy:
         candidates = candidates.repeat(-(-n // len(candidates)), 1)
     elif space.levels:
@@ -122,7 +122,7 @@ def planned(
     if not (n := min(n, len(candidates))):
         return candidates[:0]
     with torch.no_grad():
-        process = as_posterior(planning_process(source, seed))
+        process = as_posterior(planning_process(description.source, seed))
         variance = process.prior.at([Segment(candidates)]).prior_variance.max()
         process = replace(process, trend_precision=VAGUE_TREND / variance)
         if len(avoided):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpytorch_kb.adapters import describe, output_index
+from gpytorch_kb.adapters import describe
 from gpytorch_kb.boundaries import KnownBoundary
 from gpytorch_kb.data.observations import BESIDE
 from gpytorch_kb.data.output_bounds import as_limits
@@ -78,7 +78,7 @@ class _Problem:
 
     def candidates(self, own: KnownBoundaryGP) -> tuple[Tensor, Tensor]:
         """The runs and the best known point, with their signed values, which are minus infinity if not feasible."""
-        (point, value) = self._known_best()
+        point, value = self._known_best()
         runs = own.state.runs
         values = feasible_values(self.outcomes(own), self.sign, self.limits)
         values = values.masked_fill(runs.lacking(range(len(self.outputs))), -math.inf)
@@ -202,7 +202,7 @@ class Optimum(Goal):
         return f"Optimum({self.output!r}, maximize={self.maximize}, constraints={self.constraints})"
 
     def _problem(self, model: KnownBoundaryGP) -> _Problem:
-        outputs = [output_index(model, output) for output in (self.output, *self.constraints)]
+        outputs = [*map(describe(model).output_index, (self.output, *self.constraints))]
         if len(set(outputs)) < len(outputs):
             raise ValueError(f"{self} names one output twice. Constrain only other outputs, and each once.")
         limits = model.bounds.new_tensor([[-math.inf, math.inf], *self.constraints.values()]).T

@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 
 def _read(result: Any, dim: int, shape: Shape) -> Entry:
-    (names, count, output_names) = shape
+    names, count, output_names = shape
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     is_pair = is_pair and not (count == 2 and all(np.prod(np.shape(part)) == 1 for part in result))
     value, slopes = result if is_pair else (result, None)

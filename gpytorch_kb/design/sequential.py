@@ -23,6 +23,7 @@ from gpytorch_kb.design.runner import Runner, Shape
 from gpytorch_kb.inputs import ArrayLike, as_count
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.state.changes import replanned
 
 
 class _Start:
@@ -54,12 +55,12 @@ class _Start:
         """A run may be outside the output's bounds, or disagree with a boundary by more than noise can explain."""
         self._runs([entry])
         if any(all(entry["x"][c] == at for c, at in boundary.fixed.items()) for boundary in self.state.boundaries):
-            self.state.replanned(self._runs([*ledger.having("value"), entry]), self.state)
+            replanned(self.state, self._runs([*ledger.having("value"), entry]), self.state)
 
     @outside_inference_mode
     def refit(self, finished: list[Entry], warm_from: KnownBoundaryGP | None = None) -> KnownBoundaryGP:
         """The model with these runs too."""
-        state = self.state.replanned(self._runs(finished) if finished else None, warm_from and warm_from.state)
+        state = replanned(self.state, self._runs(finished) if finished else None, warm_from and warm_from.state)
         return KnownBoundaryGP.from_state(state).fit(warm=warm_from is not None)
 
     def quick_refit(self, finished: list[Entry]) -> KnownBoundaryGP:

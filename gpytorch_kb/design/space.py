@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from gpytorch_kb.adapters import Description
 from gpytorch_kb.data.replicates import first_alike
 from gpytorch_kb.data.runs import Runs
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.design.crashes import Crashes
 from gpytorch_kb.levels import Levels
 from gpytorch_kb.optimize import minimize

@@ -39,7 +39,7 @@ def implausibility(
         tensor([0., 4.], dtype=torch.float64)
     """
     outputs = Outputs(model)
-    (mean, variance) = outputs.predict(X)
+    mean, variance = outputs.predict(X)
     targets = outputs.in_order(observed, "observed")
     if simulator_noise:
         variance = variance + outputs.noise(X)

@@ -114,7 +114,7 @@ def read_kernel(
     kernel: Kernel, columns: tuple[int, ...], dim: int, units: Units | None = None, infinite: Sequence[Any] = ()
 ) -> Prior:
     """The prior over raw `dim`-wide points of a kernel that sees their `columns` in `units`. Its scale is unchanged."""
-    (kernel, scale) = unscaled(kernel)
+    kernel, scale = unscaled(kernel)
     warp = None
     if hasattr(kernel, "warp"):
         warp = kernel.warp(columns, dim, units)

@@ -24,6 +24,7 @@ from gpytorch_kb.hosts.views import modules_of, without_values
 from gpytorch_kb.inputs import ArrayLike, as_columns, column_index, require_unambiguous
 from gpytorch_kb.kernels.rows import Segment, join
 from gpytorch_kb.optimize import outside_inference_mode
+from gpytorch_kb.state.changes import subset, with_runs
 from gpytorch_kb.state.joint import correlation_of
 from gpytorch_kb.state.state import Fantasy, State
 
@@ -130,7 +131,8 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
         if strict and runs.X.shape != old.X.shape:
             raise ValueError(f"The inputs' shape would change from {tuple(old.X.shape)}. Pass strict=False.")
         variance = old.variance if len(runs.X) == len(old.X) else runs.variance
-        self._adopt(state.with_runs(replace(runs, variance=variance, derivatives=old.derivatives), keep_bounds=False))
+        runs = replace(runs, variance=variance, derivatives=old.derivatives)
+        self._adopt(with_runs(state, runs, keep_bounds=False))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a change of device. Stay in float64, since exact conditioning needs it."""
@@ -163,7 +165,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     def at_places(self, outputs: Sequence[int]) -> Self:
         """`subset_output`, for distinct indices that are known not to be names."""
         is_whole = list(outputs) == list(range(self.num_outputs))
-        return self.from_state(self.state.copy() if is_whole else self.state.subset(outputs))
+        return self.from_state(self.state.copy() if is_whole else subset(self.state, outputs))
 
     def _points(self, X: ArrayLike) -> Tensor:
         """`... x q x d` float64 points that keep their gradients."""
@@ -282,7 +284,7 @@ class ExactModel(ExactGP, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
             return self.from_state(self.state.copy())
         state = self.state
         noise = True if observation_noise is None else observation_noise
-        (count, dim) = X.shape[-2:]
+        count, dim = X.shape[-2:]
         usual = ~state.data.runs.slopes.isnan().any(0) & (len(state.runs.X) > 0 and dim <= MOST_FANTASY_SLOPES)
         if not (columns := (usual.nonzero()[:, 0].tolist() if gradients is None else [*range(dim)] * gradients)):
             stated = self._noise_at(X, noise).mT if state.output_shape else self._noise_at(X, noise)[..., None]

@@ -18,6 +18,9 @@ from gpytorch_kb.processes.posterior import Posterior, condition
 from gpytorch_kb.processes.prediction import Prediction
 from gpytorch_kb.processes.process import Moments, Process
 
+STOCK_BLOCK = 512
+"""Points at a time. GPyTorch may build their joint covariance."""
+
 
 @dataclass(eq=False)
 class _StockMoments(Moments):
@@ -41,6 +44,8 @@ class _StockMoments(Moments):
 
 class StockGP(Process):
     """As a process it is the model's prior, without a mean. Its bounds are its `Normalize`'s, or around its runs."""
+
+    block = STOCK_BLOCK
 
     def __init__(self, model: Any) -> None:
         if not (hasattr(model, "train_inputs") and getattr(model, "num_outputs", 1) == 1 or hasattr(model, "model")):
@@ -67,7 +72,7 @@ class StockGP(Process):
     def predict(self, X: Tensor, full_cov: bool = False) -> Prediction:
         model = self.model.eval()
         units = self.units
-        blocks = units.from_raw(X).to(next(model.parameters())).split(len(X) if full_cov else 512)
+        blocks = units.from_raw(X).to(next(model.parameters())).split(len(X) if full_cov else STOCK_BLOCK)
         normals = [model.posterior(x).distribution if hasattr(model, "posterior") else model(x) for x in blocks]
         variance = torch.cat([normal.lazy_covariance_matrix.diagonal() for normal in normals]).clamp_min(0)
         covariance = units.y_scale**2 * normals[0].covariance_matrix if full_cov else None

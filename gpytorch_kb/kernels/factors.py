@@ -222,7 +222,7 @@ class _StationaryPair:
         if not (wrt1 or wrt2) and (closed := self._in_closed_form()) is not None:
             return closed
         (x1, x2) = self.sides
-        (product, leaks) = self._unpinned_and_leaks
+        product, leaks = self._unpinned_and_leaks
         for pin, leak in zip(self.pins, leaks, strict=True):
             own1 = restrict(wrt1, pin.columns)
             own2 = restrict(wrt2, pin.columns)

@@ -94,7 +94,7 @@ class SlopeTiles:
 
     def _with_slopes(self, first: Segment, second: Segment) -> Tensor:
         """The `... x cn x cm` covariance of the slopes, or with `diag` their `... x cn` variances."""
-        (terms, diagonal) = self.curvature(first, second)
+        terms, diagonal = self.curvature(first, second)
         along = second.along
         if self.diag:
             return sum((weight * left * right for weight, left, right in terms), diagonal).mT.flatten(-2)

@@ -71,7 +71,7 @@ class Squeeze(NamedTuple):
 
     def slope(self, x: Tensor) -> Tensor:
         """In closed form, since a fit to gradients needs it at every step."""
-        (rate, low, high, here) = self._closed(x)
+        rate, low, high, here = self._closed(x)
         width = self.upper - self.lower
         x = x.clamp(-FAR, FAR)
         logged = self.limits == LOGARITHMIC

@@ -117,7 +117,7 @@ def with_categories(prior: Prior, member: Member, categories: Levels, fixed: Col
     is_warped = prior.warp is not None
     counts = _counts(categories)
     lengthscale = member.settled().kernel.lengthscale
-    (lower, upper) = member.box
+    lower, upper = member.box
     zeros = lower.new_zeros(sum(counts))
     sizes = [branch.members for branch in branches]
     likeness = member.likeness or Likeness(zeros, zeros, lower.new_ones(len(counts)))

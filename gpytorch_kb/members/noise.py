@@ -88,7 +88,7 @@ class RunNoise(Noise, saved_as="noise"):
     def ranges(self, problem: Problem) -> Ranges:
         if not self.is_learnt(problem.options):
             return {}
-        (least, most) = self.search.limits
+        least, most = self.search.limits
         repeats = problem.data.observations.repeats
         limits = least, most + math.log1p(repeats.mean().nan_to_num(0.0)) + math.log1p(len(repeats))
         variance = self.search._replace(limits=limits, unit=problem.variance)

@@ -46,7 +46,7 @@ def plot_posterior(posterior: Posterior, columns: Sequence[Column] | None = None
     levels = posterior.levels
     names = posterior.names
     shown = _shown(columns, len(names), names)
-    (least, most) = samples.aminmax(dim=0)
+    least, most = samples.aminmax(dim=0)
     room = 0.5 * (least == most) * least.abs().where(least != 0, 1.0)
     bounds = torch.stack([least - room, most + room])
     axes = _grid(len(shown))[1]

@@ -8,8 +8,9 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from gpytorch_kb.adapters import Description, describe, describe_one, output_index
+from gpytorch_kb.adapters import describe, describe_one
 from gpytorch_kb.boundaries import BoundarySamples
+from gpytorch_kb.descriptions import Description
 from gpytorch_kb.design.space import Space
 from gpytorch_kb.diagnostics import Report
 from gpytorch_kb.inputs import (
@@ -93,7 +94,7 @@ def _true(truth: Truth, points: Tensor, model: Any, output: Column | None) -> Te
     values = truth(points.clone())
     if output is not None and (np.ndim(values) == 2 and np.shape(values)[1] > 1 or isinstance(values, dict)):
         values = as_outputs(values, "The truth", len(points), model.num_outputs, model.output_names)
-        values = values[:, output_index(model, output)]
+        values = values[:, describe(model).output_index(output)]
     return as_values(values, "The truth", len(points))
 
 
@@ -191,7 +192,7 @@ def plot_band(
     points[:, varied] = line
     prediction = found.predict(points, wrt) if ours else found.predict(points)
     (ax,) = panels_of(ax, 1)
-    (lower, upper) = prediction.interval(0.95)
+    lower, upper = prediction.interval(0.95)
     if is_discrete := varied in found.levels:
         ax.vlines(line, lower.cpu(), upper.cpu(), alpha=0.25, linewidth=8, label="95% interval")
     else:

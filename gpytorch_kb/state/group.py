@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -87,6 +87,13 @@ class Group:
     def served(self, runs: Runs, spec: Spec) -> list[Served]:
         return self.serving(self.ensemble())
 
+    def updated(self, before: Callable[[], list[Served]], old_runs: int) -> list[Served] | None:
+        """What it served `before`, given the runs that it has gained. None if its members cannot take them."""
+        rows = self.data.observations
+        (served,) = before()
+        ensemble = served.ensemble.given(rows[rows.run >= old_runs], self.data)
+        return None if ensemble is None else self.serving(ensemble)
+
     def run_noise(self) -> Tensor:
         """The variance of each of the lead's runs. It has gradients."""
         runs = self.data.runs
@@ -100,7 +107,7 @@ class Group:
     def to(self, device: torch.device) -> Self:
         return replace(self, data=self.data.to(device), stored=self.stored.to(device))
 
-    def within(self, places: np.ndarray, runs: Runs, spec: Spec, served: Sequence[Served]) -> Self:
+    def within(self, places: np.ndarray, runs: Runs, spec: Spec, served: Callable[[], list[Served]]) -> Self:
         """For a subset of the model, in which each output has a new place or -1. It needs what it `served` there."""
         return replace(self, outputs=places[self.outputs], lead=int(places[self.lead]))
 

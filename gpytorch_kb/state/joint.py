@@ -6,6 +6,7 @@ from torch import Tensor
 from gpytorch_kb.kernels.rows import Rows
 from gpytorch_kb.processes.correlation import Correlation
 from gpytorch_kb.processes.process import Paths
+from gpytorch_kb.state.changes import subset
 from gpytorch_kb.state.state import State
 
 
@@ -39,7 +40,7 @@ def _field(state: State, output: int, shape: torch.Size) -> Paths:
 
 
 def _alone(state: State, output: int) -> State:
-    return state.subset([output])
+    return subset(state, [output])
 
 
 def sample_paths(state: State, count: int) -> Paths:
@@ -51,7 +52,7 @@ def sample_paths(state: State, count: int) -> Paths:
     process = state.trained_process()
     if state.fantasies or sum(state.output_shape) < 2:
         return process.paths(torch.Size([count, *state.batch_shape, *state.output_shape]))
-    (loadings, pivots) = correlation_of(state).pivoted
+    loadings, pivots = correlation_of(state).pivoted
     fields = list[Paths]()
     order = list[int]()
     for group in state.groups:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -166,12 +166,16 @@ class SharedGroup(Group):
         batches = self._batches(runs, spec, self.outputs, members)
         return [self._with_kept_weights(batch.served(members)[0]) for batch in batches]
 
-    def within(self, places: np.ndarray, runs: Runs, spec: Spec, served: Sequence[Served]) -> Self:
+    def updated(self, before: Callable[[], list[Served]], old_runs: int) -> list[Served]:
+        """Nothing yet. Its variances and weights follow the runs, so it is conditioned afresh."""
+        return []
+
+    def within(self, places: np.ndarray, runs: Runs, spec: Spec, served: Callable[[], list[Served]]) -> Self:
         outputs = places[self.outputs]
         lead = int(places[self.lead])
         data = self.data
         weights: dict[int, Tensor] = {}
-        for old, ensemble, _ in served:
+        for old, ensemble, _ in served():
             weights |= {int(places[old[row]]): ensemble.weights[row] for row in np.flatnonzero(places[old] >= 0)}
         if lead < 0:  # The members keep the scales of the output that they were pooled for.
             lead = int(outputs[outputs >= 0][0])

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpytorch_kb import tuning
 from gpytorch_kb.boundaries import BoundarySamples, KnownBoundary
-from gpytorch_kb.boundaries.outputs import ForOutputs
 from gpytorch_kb.data.observations import RESOLUTION
 from gpytorch_kb.data.output_bounds import require_within
-from gpytorch_kb.data.reading import FURTHER, Columns, Tables, read_runs, warn_of_failures
+from gpytorch_kb.data.reading import FURTHER, Columns, Tables, read_runs
 from gpytorch_kb.data.runs import Runs
 from gpytorch_kb.data.training import TrainingData
 from gpytorch_kb.inputs import Wrt, across
@@ -29,9 +26,8 @@ from gpytorch_kb.processes.bounded import Bounded
 from gpytorch_kb.processes.posterior import Posterior, condition
 from gpytorch_kb.processes.process import Process
 from gpytorch_kb.processes.stacked import Stacked
-from gpytorch_kb.state.components import Components, fitted_components, may_blend
+from gpytorch_kb.state.components import Components
 from gpytorch_kb.state.group import Group, Served
-from gpytorch_kb.state.grouping import grouped
 from gpytorch_kb.state.shared import SharedGroup
 from gpytorch_kb.state.spec import Spec
 from gpytorch_kb.state.stored import Fingerprint
@@ -121,7 +117,7 @@ class State:
     def derived(self, compute: Callable[..., Result], *args: Hashable) -> Result:
         """`compute(self, *args)`, kept until a hyperparameter changes."""
         fingerprint = self._fingerprint()
-        (cached, results) = self._cache
+        cached, results = self._cache
         if fingerprint != cached:
             results = {}
             self._cache = fingerprint, results
@@ -139,8 +135,15 @@ class State:
         with self.spec.blaming(group.lead, self.runs):
             return group.served(self.runs, self.spec)
 
+    def served_by(self, number: int) -> list[Served]:
+        return self.derived(State._served_by, number)
+
+    def already_serving(self, served: Mapping[int, list[Served]]) -> State:
+        """With what some of its groups serve, by their numbers, so that it is not worked out again."""
+        return self._knowing({(State._served_by, number): own for number, own in served.items()})
+
     def _served(self) -> list[Served]:
-        return [served for number in range(len(self.groups)) for served in self.derived(State._served_by, number)]
+        return [served for number in range(len(self.groups)) for served in self.served_by(number)]
 
     def served(self) -> list[Served]:
         return self.derived(State._served)
@@ -268,7 +271,7 @@ class State:
 
     def row_noise(self, rows: Rows, variance: Tensor | None = None) -> Tensor:
         """The `... x N` noise of new rows: `variance`, or a further run's, on values, and any inferred on slopes."""
-        (_, slope, floor, _) = (own[..., None] for own in self.derived(State._noises))
+        _, slope, floor, _ = (own[..., None] for own in self.derived(State._noises))
         parts = []
         for points, wrt, *_ in rows:
             if wrt:
@@ -319,102 +322,3 @@ class State:
         runs = read_runs(given, columns, labels)
         require_within(runs.Y, spec.output_bounds, "The run in row {row}", spec.output_names)
         return runs
-
-    def _grown(self, number: int, runs: Runs, own: Runs) -> tuple[Group, list[Served] | None]:
-        """A group with its `own` further runs, and its ensemble if that could be updated. `runs` are all of them."""
-        old = self.groups[number]
-        group = old.copy().with_data(old.data.plus(own))
-        if isinstance(group, SharedGroup) and not group.lacks_noise:
-            return group, None  # Its variances and weights follow the runs, so it is conditioned afresh.
-        if not group.lacks_noise:
-            rows = group.data.observations
-            (served,) = self.derived(State._served_by, number)
-            if ensemble := served.ensemble.given(rows[rows.run >= len(self.runs.X)], group.data):
-                return group, group.serving(ensemble)
-        if group.stored.is_fitted and group.can_be_fitted:  # Its members would now be worse than those of a new fit.
-            return group.fitted(runs, self.spec, warm=False), None
-        group = group.with_first_noise() if group.lacks_noise else group
-        return group, group.served(runs, self.spec)
-
-    @torch.no_grad()
-    def plus(self, given: Tables) -> State:
-        """With further runs, at a cost of O(n^2). A group is fitted again only if its members cannot take them."""
-        if given.variance is not None and self.output_shape and not isinstance(self.spec.noise, Tensor):
-            raise ValueError("This model was built without stated variances, so it takes none. Leave noise out.")
-        more = self.read(given)
-        warn_of_failures(more, FURTHER.Y)
-        runs = self.runs.plus(more)
-        groups = []
-        known = Known()
-        for number, old in enumerate(self.groups):
-            with self.spec.blaming(old.lead, runs):
-                own = old.as_own(more) if given.variance is None else more.of([old.lead])
-                group, served = self._grown(number, runs, own)
-            groups.append(group)
-            known |= {} if served is None else {(State._served_by, number): served}
-        return self._with_other_runs(runs, groups)._knowing(known)
-
-    def with_runs(self, runs: Runs, keep_bounds: bool) -> State:
-        """With these runs in place of its own, and the scales that they give. It shares its hyperparameters."""
-        groups = []
-        for group in self.groups:
-            with self.spec.blaming(group.lead, runs):
-                groups.append(group.with_data(group.data.rescaled(group.as_own(runs), keep_bounds)))
-        return self._with_other_runs(runs, groups)
-
-    def _with_other_runs(self, runs: Runs, groups: Sequence[Group]) -> State:
-        """The components of a subset lack the other outputs of these runs, and exact ones cannot take new noise."""
-        were_noisy, are_noisy = ([math.isnan(own.data.new_variance) for own in each] for each in (self.groups, groups))
-        keeps_blend = were_noisy == are_noisy and not self.components.others.numel()
-        return State(runs, self.spec, groups, components=Components(self.components.numbers() if keeps_blend else None))
-
-    def replanned(self, more: Runs | None, like: State | None) -> State:
-        """With any further runs and the same bounds, ready to be fitted, from the hyperparameters of any `like`."""
-        runs = self.runs if more is None else self.runs.plus(more)
-        if like is None and self.output_shape and self.groups[0].stored.options.learnt:
-            spec = replace(self.spec, options=self.spec.options | {"bounds": self.bounds})
-            return State(runs, spec, grouped(runs, spec))
-        return (like or self).copy().with_runs(runs, keep_bounds=True)
-
-    def fitted(self, warm: bool) -> State:
-        """Estimate the hyperparameters, in place."""
-        if self.fantasies:
-            raise ValueError("A fantasy model, or one with a batch shape, cannot be fitted. Fit the one it came from.")
-        count = self.data.scales.run_count
-        groups = self.groups
-        fitted = []
-        were_too_few = count <= tuning.FEW_OUTPUTS and count != len(self.runs.X)  # To show which outputs are alike.
-        if were_too_few and self.output_shape and not warm and groups[0].stored.options.learnt:
-            groups = grouped(self.runs, self.spec)
-        for group in groups:
-            with self.spec.blaming(group.lead, self.runs):
-                fitted.append(group.fitted(self.runs, self.spec, warm))
-        state = State(self.runs, self.spec, fitted, components=self.components)
-        return state if warm or not fitted[0].stored.options.learnt else state._with_fitted_components()
-
-    def _with_fitted_components(self) -> State:
-        """Boundaries make the outputs' own GPs far the better. Other options say what the user wants of each output."""
-        options = self.groups[0].stored.options
-        is_default = options.learnt.shape and options.average and not options.log_output and options.doubted.values
-        is_plain = self.data.stated_trend == "auto" and not (self.spec.known or self.spec.levels.categories)
-        if not (is_default and is_plain and may_blend(self.runs)):
-            return replace(self, components=Components())
-        served = self.served()
-        components = fitted_components(self.runs, served, self.bounds, self.new_noise())
-        return replace(self, components=components)._knowing({(State._served,): served})
-
-    def subset(self, outputs: Sequence[int]) -> State:
-        """The same members, for some of the outputs."""
-        outputs = list(outputs)
-        places = np.full(self.runs.Y.shape[1], -1)
-        places[outputs] = np.arange(len(outputs))
-        runs = self.runs.of(outputs)
-        spec = self.spec.within(outputs)
-        groups = []
-        for number, group in enumerate(self.groups):
-            if (places[group.outputs] >= 0).any():
-                served = self.derived(State._served_by, number) if isinstance(group, SharedGroup) else []
-                groups.append(group.copy().within(places, runs, spec, served))
-        if len(groups) == 1 and not isinstance(groups[0], SharedGroup):  # It is now like any model of one output.
-            spec = replace(spec, known=[ForOutputs(known, 1, None) for known in groups[0].data.layout.originals])
-        return State(runs, spec, groups, components=self.components.within(outputs, self.runs))

@@ -119,7 +119,7 @@ def _of_outputs(state: State) -> Iterator[Line]:
 
 
 def _told(state: State) -> Iterator[str]:
-    (runs, dim) = state.runs.X.shape
+    runs, dim = state.runs.X.shape
     data = state.data
     sites = len(state.runs.points)
     yield _count(runs, "run") + (f" at {_count(sites, 'site')}" if sites < runs else "")
