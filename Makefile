@@ -24,7 +24,7 @@ tutorials: .venv/test.installed
 	MPLBACKEND=Agg $(BIN)/python tutorials/render.py
 
 benchmarks: .venv/benchmark.installed
-	for name in speed unkind stephenson arabidopsis designs approximate outputs adjoints accuracy intervals stochastic mixed optimum calibration risks ablation; do MPLBACKEND=Agg $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in speed unkind awkward_shapes stephenson arabidopsis designs approximate outputs adjoints accuracy intervals stochastic mixed optimum calibration risks ablation; do MPLBACKEND=Agg $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

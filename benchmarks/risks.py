@@ -18,6 +18,8 @@ from gpytorch_kb.analysis import Exceedance, propagate, sobol_indices
 from gpytorch_kb.design import propose, sequential_design
 
 CLOSE = 0.05
+BRANCH_SEEDS = range(5, 10)
+"""The spread that runs are planned for was chosen on the first five."""
 
 
 @remember
@@ -102,7 +104,7 @@ def our_four_branches(seed):
 def four_branches(_):
     header("Four branches: runs until the estimate stays within 5%", "Method", "Median", "Worst")
     for title, method in {"Ours": our_four_branches, "AK-MCS": ak_mcs}.items():
-        row(title, *(f"{runs:.0f}" for runs in np.quantile(each(method, SEEDS), [0.5, 1], method="nearest")))
+        row(title, *(f"{runs:.0f}" for runs in np.quantile(each(method, BRANCH_SEEDS), [0.5, 1], method="nearest")))
 
 
 def spread(name):

@@ -12,7 +12,7 @@ from botorch.cross_validation import loo_cv
 from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling.pathwise import draw_matheron_paths
-from scipy.stats import gmean
+from scipy.stats import gmean, norm
 from timing import duration, header, megabytes, row, seconds, seconds_and_megabytes
 from workloads import (
     Workload,
@@ -27,7 +27,8 @@ from workloads import (
 
 from gpytorch_kb import BoundarySamples, KnownBoundary, KnownBoundaryGP
 from gpytorch_kb.acquisition import qIntegratedVarianceReduction
-from gpytorch_kb.design import integrated_variance, v_optimal
+from gpytorch_kb.analysis import Calibration, Exceedance, propagate
+from gpytorch_kb.design import integrated_variance, propose, v_optimal
 from gpytorch_kb.diagnostics import leave_one_out
 
 
@@ -288,6 +289,44 @@ def features():
         row(label, f"{taken / plain:.1f}x ({duration(taken)})", f"{peak:.0f}")
 
 
+def _question_jobs(runs=40, dim=4, outputs=20, controls=1):
+    """A posterior, its next batch, a small probability, and the outputs' moments, from a model that is fitted."""
+    shifts = torch.linspace(0, 0.3, outputs, dtype=torch.float64)[:, None]
+
+    def truth(x):
+        return simulator(x[:, None] + shifts).squeeze(1)
+
+    X = points(runs, dim)
+    model = KnownBoundaryGP(X, truth(X), bounds=[[0] * dim, [1] * dim]).fit()
+    where = torch.full((controls, dim), 0.4, dtype=torch.float64)
+    where[:, -1] = points(controls, 1, 3)[:, 0]
+    question = Calibration(truth(where), (0.02 * truth(X).std()) ** 2, at={dim - 1: where[:, -1]})
+    inputs = [norm(0.5, 0.1)] * dim
+    typical = 0.5 + 0.1 * torch.special.ndtri(points(10**5, dim, 4))
+    risk = Exceedance(simulator(typical).quantile(1 - 1e-4), inputs)
+    return [
+        partial(question.posterior, model),
+        partial(propose, model, 4, question),
+        partial(risk.probability, model),
+        partial(propose, model, 4, risk),
+        partial(propagate, model, inputs),
+    ]
+
+
+def questions():
+    jobs = "posterior", "its next 4 runs", "probability", "its next 4 runs", "propagate"
+    header("The questions: seconds (MB)", "Size", *jobs)
+    for label, size in {
+        "40 runs, 4 inputs, 20 outputs": {},
+        "400 runs": {"runs": 400},
+        "200 outputs": {"outputs": 200},
+        "10 rows of controls": {"controls": 10},
+        "400 runs in 40 inputs": {"runs": 400, "dim": 40},
+    }.items():
+        costs = map(seconds_and_megabytes, _question_jobs(**size))
+        row(label, *(f"{taken:.1f} ({peak:.0f})" for taken, peak in costs))
+
+
 def growth():
     header("Growth", "Measure", "Result")
     model = Workload(60).ours
@@ -314,7 +353,8 @@ def growth():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     sections = {
-        f.__name__: f for f in (loop, held_out_loop, linear_algebra, sweep, derivatives, design, features, growth)
+        f.__name__: f
+        for f in (loop, held_out_loop, linear_algebra, sweep, derivatives, design, features, questions, growth)
     }
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -69,6 +69,27 @@ def flood(flow, roughness, downstream, upstream, dyke, bank, length, width):
     return downstream + (flow / (width * roughness * np.sqrt((upstream - downstream) / length))) ** 0.6 - dyke - bank
 
 
+def portal_frame(first, second, third, fourth, fifth, wind, weight):
+    """It collapses by whichever of three mechanisms is weakest, so its margin has kinks."""
+    sway = first + second + fourth + fifth - 5 * wind
+    beam = second + 2 * third + fourth - 5 * weight
+    combined = first + 2 * third + 2 * fourth + fifth - 5 * wind - 5 * weight
+    return -np.minimum.reduce([sway, beam, combined])
+
+
+def mounted_equipment(mass, own_mass, stiffness, own_stiffness, damping, own_damping, capacity, shaking):
+    """The peak force in a light oscillator on a heavy one, under white noise. It has a ridge where they resonate."""
+    frequency = np.sqrt(stiffness / mass)
+    own_frequency = np.sqrt(own_stiffness / own_mass)
+    mean_frequency = (frequency + own_frequency) / 2
+    mean_damping = (damping + own_damping) / 2
+    tuning = (frequency - own_frequency) / mean_frequency
+    alone = np.pi * shaking / (4 * own_damping * own_frequency**3)
+    coupling = damping * own_damping * (4 * mean_damping**2 + tuning**2) + own_mass / mass * mean_damping**2
+    drive = (damping * frequency**3 + own_damping * own_frequency**3) * frequency / (4 * mean_frequency**4)
+    return 3 * own_stiffness * np.sqrt(alone * own_damping * drive / coupling) - capacity
+
+
 def four_branches(x, y):
     curved = 3 + 0.1 * (x - y) ** 2 - np.abs(x + y) / np.sqrt(2)
     return -np.minimum(curved, 7 / np.sqrt(2) - np.abs(x - y))
@@ -111,6 +132,25 @@ HELD_OUT = {
             normal(55.5, 0.15),
         ]
         + [normal(5000, 4), normal(300, 2)],
+    ),
+    "Portal frame, three regions": Risk(
+        portal_frame, [lognormal(135, 0.1)] * 5 + [lognormal(50, 0.2), lognormal(55, 0.2)]
+    ),
+    "Mounted equipment, a resonance": Risk(
+        mounted_equipment,
+        [
+            lognormal(*own)
+            for own in [
+                (1.5, 0.1),
+                (0.01, 0.1),
+                (1, 0.2),
+                (0.01, 0.2),
+                (0.05, 0.4),
+                (0.02, 0.5),
+                (21.5, 0.1),
+                (100, 0.1),
+            ]
+        ],
     ),
 }
 RISKS = TUNING | HELD_OUT
