@@ -148,7 +148,7 @@ def parse_arguments():
     parser.add_argument("--match", default="", help="only the problems with this in their name")
     parser.add_argument("--tuning-only", action="store_true", help="leave out the held-out simulators")
     parser.add_argument("--recorded-only", action="store_true", help="run no peers where errors are recorded")
-    parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+    parser.add_argument("--jobs", type=int, default=-1, help="worker processes (default: one for each core)")
     parser.add_argument("--options", type=json.loads, default={}, help="keywords for KnownBoundaryGP, as JSON")
     parser.add_argument(
         "--data",

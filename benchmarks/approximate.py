@@ -102,7 +102,7 @@ def table(title, results, figure):
 
 
 if __name__ == "__main__":
-    results = Parallel(2)(delayed(measure)(name, sys.argv[1:]) for name in NAMES)
+    results = Parallel(-1)(delayed(measure)(name, sys.argv[1:]) for name in NAMES)
     table("Error over that with the exact boundary", results, lambda r, label: r[label][0] / r["exact"][0])
     table("Error over that with no boundary", results, lambda r, label: r[label][0] / r["none"][0])
     table("Coverage within 2% of the face", results, lambda r, label: r[label][1])

@@ -36,7 +36,7 @@ def over_seeds(function, names):
         with one_thread(), warnings.catch_warnings(action="ignore"):
             return function(name, seed)
 
-    found = Parallel(int(os.environ.get("JOBS", 2)))(delayed(quietly)(name, seed) for name in names for seed in SEEDS)
+    found = Parallel(-1)(delayed(quietly)(name, seed) for name in names for seed in SEEDS)
     return np.median(np.reshape(found, (len(names), len(SEEDS), -1)), 1)
 
 

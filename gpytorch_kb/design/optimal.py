@@ -20,8 +20,8 @@ from gpytorch_kb.processes.posterior import as_posterior
 from gpytorch_kb.processes.stacked import Stacked
 from gpytorch_kb.state.state import State
 
-EVALUATIONS = 40
-"""For a batch of processes, each of which costs as much as a single one."""
+EVALUATIONS, EVALUATIONS_OF_SEVERAL = 120, 40
+"""Of the criterion. A batch of processes gets fewer, since each costs as much as a single one."""
 REPLICATE_WORTH = 0.9
 """A replicate must remove this share of what a new site would. It also shows the noise, and adds nothing to a fit."""
 VAGUE_TREND = 1e-3
@@ -129,7 +129,7 @@ def planned(
             process = after_runs(description, process, avoided, gradients)
     criterion = IntegratedVariance(description, process, points, gradients)
     start = _greedy(criterion, candidates, n)
-    evaluations = EVALUATIONS if isinstance(process.prior, Stacked) else 120
+    evaluations = EVALUATIONS_OF_SEVERAL if isinstance(process.prior, Stacked) else EVALUATIONS
     refined = space.short_of_crashes(
         start, space.refined(lambda X: n * criterion(X).log(), start, evaluations, 3e-4 * n)
     )

@@ -21,6 +21,7 @@ from gpytorch_kb.design.ledger import Entry, Ledger
 from gpytorch_kb.design.proposal import answer, as_goal
 from gpytorch_kb.design.runner import Runner, Shape
 from gpytorch_kb.inputs import ArrayLike, as_count
+from gpytorch_kb.levels import Levels
 from gpytorch_kb.model import KnownBoundaryGP
 from gpytorch_kb.optimize import outside_inference_mode
 from gpytorch_kb.state.changes import replanned
@@ -108,6 +109,20 @@ def _finish(runner: Runner, propose: Callable[[Ledger, int], Tensor], n: int, ba
         runner.run(batch)
 
 
+def _warn_of_faults(ledger: Ledger, levels: Levels) -> None:
+    def place(entry: Entry) -> str:
+        shown = [levels.label(column, x) if column in levels else repr(x) for column, x in enumerate(entry["x"])]
+        return f"[{', '.join(shown)}]"
+
+    hint = "" if ledger.having("value") else " None succeeded: the simulator gets each run as a (1, d) tensor."
+    for entry in ledger.having("failure"):
+        cause = entry["failure"].rstrip(".")
+        warnings.warn(f"The run at {place(entry)} failed, and was left out. {cause}.{hint}", stacklevel=3)
+    for entry in ledger.having("unusable gradient"):
+        fault = entry["unusable gradient"]
+        warnings.warn(f"Only the value of the run at {place(entry)} was used. {fault}", stacklevel=3)
+
+
 def sequential_design(
     model: KnownBoundaryGP,
     simulator: Callable[[Tensor], Any],
@@ -176,12 +191,5 @@ def sequential_design(
                 raise
             kept = len(ledger.having("value"))
             warnings.warn(f"Stopped by {reason!r}. The {kept} runs that finished are kept.", stacklevel=2)
-        hint = "" if ledger.having("value") else " None succeeded: the simulator gets each run as a (1, d) tensor."
-        for entry in ledger.having("failure"):
-            warnings.warn(
-                f"The run at {entry['x']} failed, and was left out. {entry['failure'].rstrip('.')}.{hint}", stacklevel=2
-            )
-        for entry in ledger.having("unusable gradient"):
-            fault = entry["unusable gradient"]
-            warnings.warn(f"Only the value of the run at {entry['x']} was used. {fault}", stacklevel=2)
+        _warn_of_faults(ledger, model.state.spec.levels)
         return start.result(ledger)

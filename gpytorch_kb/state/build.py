@@ -69,6 +69,25 @@ def _with_derivatives(runs: Runs, derivatives: Sequence[Derivatives], names: Nam
     return replace(runs, derivatives=tuple(resolved))
 
 
+def _input_names(X: ArrayLike, bounds: ArrayLike, levels: Any, derivatives: Sequence[Derivatives]) -> Names:
+    """From the first of these that has any."""
+    of_derivatives = next((extra.names for extra in derivatives if extra.names), None)
+    return column_names(X) or named_inputs(bounds, levels) or of_derivatives
+
+
+def _usable(runs: Runs, has_bounds: bool, output_names: Names) -> Runs:
+    """Without its rows if they have all failed. It is refused if no model can be built from it."""
+    have_all_failed = len(runs.failed) and runs.lacking_all.all()
+    if have_all_failed and not has_bounds:
+        raise ValueError(f"{CONSTRUCTOR.Y} is NaN in every row, so the model needs bounds: a (2, d) box of the inputs.")
+    if have_all_failed:
+        return replace(runs.at(~runs.lacking_all), failures=runs.failed)
+    if runs.Y.shape[1] > 1 and len(runs.X) and (empty := runs.missing().all(1)).any():
+        output = column_label(int(empty.nonzero()[0]), output_names, "y")
+        raise ValueError(f"The output {output} is missing from every run. Drop its column.")
+    return runs
+
+
 def build_state(
     given: Tables,
     boundaries: Sequence[Any] = (),
@@ -85,8 +104,7 @@ def build_state(
         raise TypeError("derivatives takes Derivatives(X, values, wrt) objects. Pass gradients at train_X as train_dY.")
     if given.X is None and bounds is None and named_inputs({}, levels):
         bounds = {}  # Every input has levels.
-    names = column_names(given.X) or named_inputs(bounds, levels)
-    names = names or next((extra.names for extra in derivatives if extra.names), None)
+    names = _input_names(given.X, bounds, levels, derivatives)
     if given.X is None and bounds is not None:
         box, levels, names = read_box(bounds, levels, names)
         given = given._replace(X=box[:0])
@@ -102,15 +120,8 @@ def build_state(
     reachable = levels.including(each.fixed for each in boundaries)
     columns = Columns(None, names, count if count > 1 else None, output_names, reachable)
     runs = _with_derivatives(read_runs(given, columns, CONSTRUCTOR), derivatives, names, levels)
-    have_all_failed = len(runs.failed) and runs.lacking_all.all()
-    if have_all_failed and bounds is None:
-        raise ValueError(f"{CONSTRUCTOR.Y} is NaN in every row, so the model needs bounds: a (2, d) box of the inputs.")
+    runs = _usable(runs, bounds is not None, output_names)
     warn_of_failures(runs, CONSTRUCTOR.Y)
-    if have_all_failed:
-        runs = replace(runs.at(~runs.lacking_all), failures=runs.failed)
-    if count > 1 and len(runs.X) and (empty := runs.missing().all(1)).any():
-        output = column_label(int(empty.nonzero()[0]), output_names, "y")
-        raise ValueError(f"The output {output} is missing from every run. Drop its column.")
     options = {key: value for key, value in options.items() if value is not None}
     if bounds is not None:
         options["bounds"] = levels.bounds(bounds, dim, names, runs.sites).to(runs.X)
