@@ -16,13 +16,8 @@ hours = np.array([0.5, 1, 2, 4, 6, 10])
 
 def simulator(run):
     absorption, clearance, volume = run[0].numpy()
-    return (
-        100
-        / volume
-        * absorption
-        / (absorption - clearance)
-        * (np.exp(-clearance * hours) - np.exp(-absorption * hours))
-    )
+    scale = 100 / volume * absorption / (absorption - clearance)
+    return scale * (np.exp(-clearance * hours) - np.exp(-absorption * hours))
 
 
 question = Calibration(observed=[3.6, 5.0, 5.3, 3.4, 2.1, 0.7], variance=0.15**2)

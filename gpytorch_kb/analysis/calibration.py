@@ -55,6 +55,11 @@ class Calibration(Goal):
 
     def _parts(self, model: Any) -> tuple[Comparison, Inputs]:
         comparison = Comparison(self.measurements, model)
+        if comparison.strays:
+            raise ValueError(
+                f"{comparison.strays} were observed, but the model's outputs are {list(comparison.names or ())}. "
+                "Correct those names, or drop them if they are not outputs."
+            )
         return comparison, Inputs.of(self.prior, comparison.found, "prior", comparison.parameters)
 
     def _sampled(self, model: Any, size: int, heat: float, seed: int) -> tuple[Likelihood, Sampler, Population]:

@@ -13,10 +13,12 @@ class Estimate:
     Attributes:
         mean: The best estimate.
         draws: What each of the emulator's sample paths gives, as a leading dimension. They include the sampling error.
+        subject: What it is an estimate of, for printing.
     """
 
     mean: Tensor
     draws: Tensor
+    subject: str = ""
 
     def interval(self, probability: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends, each shaped like `mean`."""
@@ -33,4 +35,5 @@ class Estimate:
 
     def __repr__(self) -> str:
         texts = self.texts()
-        return ", ".join(texts[:6] + ["..."] * (len(texts) > 6))
+        numbers = ", ".join(texts[:6] + ["..."] * (len(texts) > 6))
+        return f"{self.subject}: {numbers}" if self.subject else numbers

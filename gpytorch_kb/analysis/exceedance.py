@@ -15,7 +15,7 @@ from gpytorch_kb.analysis.estimates import Estimate
 from gpytorch_kb.analysis.proposals import Mixture, fitted_mixture
 from gpytorch_kb.analysis.sampler import Sampler
 from gpytorch_kb.design import Emulate, Goal, Request
-from gpytorch_kb.inputs import Column, as_count, as_flag, as_tensor
+from gpytorch_kb.inputs import Column, as_count, as_flag, as_tensor, column_label
 from gpytorch_kb.optimize import outside_inference_mode
 
 FIRST, POPULATION = 8192, 2048
@@ -50,7 +50,9 @@ class _Event:
 
     def __init__(self, question: "Exceedance", model: Any) -> None:
         whole = describe(model)
-        self.model = whole.with_outputs([whole.output_index(question.output)])
+        output = whole.output_index(question.output)
+        self.label = column_label(output, whole.output_names, "y")
+        self.model = whole.with_outputs([output])
         self.found = describe(self.model)
         self.outputs = Outputs(self.model)
         self.question = question
@@ -136,7 +138,7 @@ class Exceedance(Goal):
     def __init__(
         self, threshold: float, inputs: Any, below: bool = False, output: Column = 0, simulator_noise: bool = True
     ) -> None:
-        if (number := as_tensor(threshold, "threshold")).numel() != 1:
+        if hasattr(threshold, "keys") or (number := as_tensor(threshold, "threshold")).numel() != 1:
             raise ValueError(f"threshold is {threshold!r}. Give one number, and choose its output with output=.")
         self.threshold = number.item()
         self.inputs = inputs
@@ -170,7 +172,8 @@ class Exceedance(Goal):
         report(findings or beyond_bounds(X, event.found, "this probability", blame))
         median = chances.quantile(0.5).clamp_max(1)
         draws = _with_sampling_error(chances, squares, weights, random)
-        return Estimate(1 - median, 1 - draws) if event.is_opposite else Estimate(median, draws)
+        subject = f"The chance that {event.label} is {'below' if self.below else 'above'} {self.threshold:g}"
+        return Estimate(1 - median, 1 - draws, subject) if event.is_opposite else Estimate(median, draws, subject)
 
     def choose(self, request: Request) -> Tensor:
         random = np.random.default_rng(request.seed)

@@ -88,6 +88,11 @@ class HistoryMatch(Goal):
         first = next(iter(self._waves), None)
         wave = Wave(snapshot(model), self.measurements, self.cutoff, self.nth, self.simulator_noise, first)
         wave(wave.first.space.filling(PROBES, seed=0))  # An unfitted model is refused here.
+        if strays := wave.comparison.strays:
+            outputs = list(wave.comparison.names or ())
+            warnings.warn(
+                f"{strays} were observed, but this wave ignores them. Its outputs are {outputs}.", stacklevel=2
+            )
         report(beyond_bounds(wave.comparison.controls, wave.comparison.found, "at"))
         self._waves = [*self._waves, wave]
         self.__dict__.pop("_region", None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -67,18 +66,19 @@ class Controls:
         return found.points(table, "at"), columns
 
 
-def _observed(observed: ArrayLike, rows: int) -> tuple[Tensor, Names]:
-    """`m x k`, and any names of the outputs."""
+def _observed(observed: ArrayLike, controls: Controls) -> tuple[Tensor, Names]:
+    """`m x k`, and any names of the outputs. The table may hold the controls too."""
+    rows = controls.count
     names = column_names(observed) or (column_names([observed]) if rows == 1 else None)
+    names = tuple(name for name in names or () if name not in controls.columns) or names
     values = as_tensor(in_column_order(observed, "observed", names), "observed", allow_nan=True)
-    if not values.numel() or (
-        values.squeeze().ndim > 1 if rows == 1 else values.shape[:1] != (rows,) or values.ndim > 2
-    ):
-        wanted = (
-            "one number for each output"
-            if rows == 1
-            else f"a number, or a row of outputs, for each of at's {rows} rows"
-        )
+    if rows == 1:
+        fits = values.squeeze().ndim < 2
+        wanted = "one number for each output. For rows at several values of an input, give those in at="
+    else:
+        fits = values.shape[:1] == (rows,) and values.ndim <= 2
+        wanted = f"a number, or a row of outputs, for each of at's {rows} rows"
+    if not (fits and values.numel()):
         raise ValueError(f"observed has shape {tuple(values.shape)}, but must be {wanted}.")
     return values.reshape(rows, -1), names
 
@@ -89,7 +89,9 @@ def _variance(data: ArrayLike, shape: torch.Size, names: Names) -> Tensor:
     count = shape.numel()
     if names and hasattr(data, "keys") and (rows == 1 or outputs > 1 or not hasattr(data, "iloc")):
         if missing := [name for name in names if name not in data.keys()]:  # noqa: SIM118
-            raise ValueError(f"variance lacks the outputs {missing}.")
+            raise ValueError(
+                f"variance lacks the outputs {missing}. For one number by row, give an array of shape (m, 1)."
+            )
         is_matrix = hasattr(data, "columns") and rows == 1 < len(data)
         data = (
             data.loc[list(names), list(names)] if is_matrix else np.atleast_2d(in_column_order(data, "variance", names))
@@ -97,7 +99,8 @@ def _variance(data: ArrayLike, shape: torch.Size, names: Names) -> Tensor:
     variance = as_tensor(data, "variance", allow_nan=True).nan_to_num(0.0)
     if variance.shape == (rows,) and rows == outputs > 1:
         raise ValueError(
-            f"variance has {rows} numbers, which may be by row or by output. Give {(rows, 1)} or {(1, rows)}."
+            f"variance has {rows} numbers, which may be by row or by output. Give an array of shape {(rows, 1)} for "
+            f"rows, or {(1, rows)} for outputs."
         )
     variance = variance[:, None] if variance.shape == (rows,) else variance
     if variance.numel() == 1 or variance.shape in ((outputs,), (1, outputs), (rows, 1), shape):
@@ -129,7 +132,7 @@ class Measurements:
         for rows in (at, observed) if self.controls.count > 1 else ():
             require_same_index(rows, variance, "variance")
         self.variance_labels = tuple(labelled(variance))
-        self.observed, self.names = _observed(observed, self.controls.count)
+        self.observed, self.names = _observed(observed, self.controls)
         self.variance = _variance(variance, self.observed.shape, self.names)
 
     def record(self) -> dict[str, Any]:
@@ -153,10 +156,7 @@ def _places(measurements: Measurements, outputs: Outputs) -> list[int]:
     names = outputs.names
     observed = measurements.observed.shape[1]
     if names and measurements.names:
-        places = [measurements.names.index(name) if name in measurements.names else -1 for name in names]
-        if -1 in places and max(places) >= 0 and (unknown := sorted({*measurements.names} - {*names})):
-            warnings.warn(f"{unknown} were observed, but the model's outputs are {list(names)}.", stacklevel=5)
-        return places
+        return [measurements.names.index(name) if name in measurements.names else -1 for name in names]
     if names and (labels := measurements.variance_labels) != names and sorted(labels) == sorted(names):
         raise ValueError(
             f"variance is labelled {list(labels)}, in another order than the model's outputs, but observed has no "
@@ -165,7 +165,9 @@ def _places(measurements: Measurements, outputs: Outputs) -> list[int]:
     if outputs.count != observed:
         raise ValueError(
             f"The model has {outputs.count} outputs, but {observed} were observed. Give NaN for those that were not, "
-            "or give a dict by the outputs' names. For observations at several values of an input, give those in at=."
+            "or give a dict or a data frame, not a Series, by the outputs' names."
+            + " For observations at several values of an input, give those in at=."
+            * (not measurements.controls.columns)
         )
     return list(range(observed))
 
@@ -188,6 +190,8 @@ class Comparison:
         self.found = whole.parts[0]
         self.names = whole.names
         self.seen = seen.tolist()
+        self.strays = sorted({*(measurements.names or ())} - {*whole.names}) if whole.names and -1 in places else []
+        """Observed names that are not outputs, while some outputs were not observed. They may be misspelt."""
         self.outputs, seen = whole.among(self.seen)
         self.row, self.place = is_seen[:, self.seen].nonzero().T.to(self.found.X.device)
         """The `place` is that of its output among those that are `seen`."""

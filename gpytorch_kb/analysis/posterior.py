@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from scipy.stats import chi2
 from torch import Tensor
+from torch.distributions import Distribution
 
 from gpytorch_kb.adapters import Outputs
 from gpytorch_kb.analysis.distributions import beyond_bounds, report, within_reach
@@ -60,28 +61,38 @@ class Posterior:
         return [sentence] * (population.memory > MOST_MEMORY or population.target.heat < 1)
 
     def _of_fit(self) -> list[str]:
+        """If nothing fits, only that is said, since more runs would not help."""
         likelihood = self._likelihood
-        comparison = self._likelihood.comparison
-        found = []
         normal = likelihood.blocks(self._normal[:CHECKED])[0]
         gaps = likelihood.gaps(normal)
-        errors, exact = (likelihood.errors(normal, own) for own in (gaps, gaps._replace(stddev=1e-6 * gaps.stddev)))
-        weights = (exact.log_prob(gaps.mean) - errors.log_prob(gaps.mean)).softmax(0)
-        is_larger = (errors.variance > 2 * exact.variance).double().mean() > 0.5
-        if is_larger or not 1 / weights.square().sum() > LEAST_AGREEMENT * len(normal):
-            found.append(
-                "The emulator's uncertainty still dominates, so more runs would narrow this posterior. Make them with "
-                "propose(model, n, goal=question)."
-            )
-        misfit, best = (2 * (errors.log_prob(0 * gaps.mean) - errors.log_prob(gaps.mean))).min(0)
-        if chi2.sf(misfit.item(), len(comparison.observed)) < LEAST_FIT:
-            distance, worst = (gaps.mean[best].abs() / errors.variance[best].sqrt()).max(0)
-            found.append(
-                f"No input fits the observations. At best their chi-squared is {misfit:.3g} for "
-                f"{len(comparison.observed)}, and {comparison.label(int(worst))} is {distance:.2g} standard deviations "
-                "off. Check their units and variance, widen the prior, or pass discrepancy=True."
-            )
-        return found
+        errors = likelihood.errors(normal, gaps)
+        if_exact = likelihood.errors(normal, gaps._replace(stddev=1e-6 * gaps.stddev))
+        return self._of_misfit(gaps.mean, errors) or self._of_emulator(gaps.mean, errors, if_exact)
+
+    def _of_misfit(self, gaps: Tensor, errors: Distribution) -> list[str]:
+        comparison = self._likelihood.comparison
+        count = len(comparison.observed)
+        misfit, best = (2 * (errors.log_prob(0 * gaps) - errors.log_prob(gaps))).min(0)
+        if not chi2.sf(misfit.item(), count) < LEAST_FIT:
+            return []
+        distance, worst = (gaps[best].abs() / errors.variance[best].sqrt()).max(0)
+        return [
+            f"No input fits the observations. At best their chi-squared is {misfit:.3g} for {count}, and "
+            f"{comparison.label(int(worst))} is {distance:.2g} standard deviations off. Check their units and "
+            "variance, widen the prior, or pass discrepancy=True."
+        ]
+
+    @staticmethod
+    def _of_emulator(gaps: Tensor, errors: Distribution, if_exact: Distribution) -> list[str]:
+        weights = (if_exact.log_prob(gaps) - errors.log_prob(gaps)).softmax(0)
+        agrees = 1 / weights.square().sum() > LEAST_AGREEMENT * len(gaps)
+        is_larger = (errors.variance > 2 * if_exact.variance).double().mean() > 0.5
+        if agrees and not is_larger:
+            return []
+        return [
+            "The emulator's uncertainty still dominates, so more runs would narrow this posterior. Make them with "
+            "propose(model, n, goal=question)."
+        ]
 
     def to_frame(self) -> Any:
         """The samples as a pandas data frame, with text for any levels."""

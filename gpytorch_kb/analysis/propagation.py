@@ -1,6 +1,7 @@
 """The distribution of the outputs, when the inputs are uncertain."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from gpytorch_kb.analysis.estimates import Estimate
 from gpytorch_kb.analysis.focus import snapshot
 from gpytorch_kb.analysis.paths import PATHS, ROUNDS, in_parts
 from gpytorch_kb.descriptions import Description
-from gpytorch_kb.inputs import ArrayLike, as_count, as_tensor, column_label
+from gpytorch_kb.inputs import ArrayLike, Column, as_count, as_tensor, column_label
 from gpytorch_kb.optimize import outside_inference_mode
 
 POINTS = 4096
@@ -47,7 +48,7 @@ class Spread:
 
     Attributes:
         mean: Of one number, or of `k` for several outputs.
-        stddev: Likewise.
+        stddev: Likewise. With several outputs, `spread["heat"]` gives the distribution of one, by index or name.
     """
 
     def __init__(self, found: Description, rounds: list[_Round], has_noise: bool, seed: int) -> None:
@@ -86,6 +87,12 @@ class Spread:
 
         draws = self._statistic(quantiles)
         return Estimate(draws.mean(0), draws)
+
+    @outside_inference_mode
+    @torch.no_grad()
+    def __getitem__(self, output: Column) -> "Spread":
+        own = describe(self._found.with_outputs([self._found.output_index(output)]))
+        return Spread(replace(own, several=False), self._rounds, self._has_noise, self._seed)
 
     def __repr__(self) -> str:
         names = self._found.output_names

@@ -153,3 +153,18 @@ def test_controls_beyond_the_bounds_are_reported_and_other_columns_ignored():
     close(posterior.predict({"dose": [0.5], "note": ["any"]}).mean, [0.45], 0.01)
     with pytest.warns(UserWarning, match="of at lies well beyond"):
         posterior.predict({"dose": [50]})
+
+
+def test_a_table_may_hold_the_controls_but_no_misspelt_output():
+    runs = pd.DataFrame(X.numpy(), columns=["gain", "dose", "offset"])
+    outputs = {"level": response(runs), "drift": runs["offset"]}
+    model = KnownBoundaryGP(runs, outputs, trend="linear", lengthscale=1.0, outputscale=1.0)
+    table = pd.DataFrame({"dose": DOSES, "level": 0.6 * DOSES + 0.3, "drift": 0.3})
+    variance = {"level": 0.02**2, "drift": 0.01**2}
+    posterior = Calibration(table, variance, at=table[["dose"]]).posterior(model)
+    close(posterior.samples.mean(0), [0.6, 0.3], 0.02)
+    misspelt = table.rename(columns={"drift": "Drift"})
+    with pytest.raises(ValueError, match=r"\['Drift'\] were observed"):
+        Calibration(misspelt, 0.02**2, at=table[["dose"]]).posterior(model)
+    with pytest.warns(UserWarning, match="this wave ignores them"):
+        HistoryMatch(misspelt, 0.02**2, at=table[["dose"]]).add_wave(model)

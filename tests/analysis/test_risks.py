@@ -112,3 +112,13 @@ def test_the_scatter_of_runs_goes_through_a_logarithm():
     assert Exceedance(0, inputs, below=True).probability(noisy).mean < 1e-4
     stated = noisy.predict([[0.5]], observation_noise=True).quantile([0.01, 0.99]).flatten()
     close(propagate(noisy, inputs).quantile([0.01, 0.99]).mean, stated, 0, 0.15)
+
+
+def test_an_answer_says_which_output_it_is_about():
+    x = torch.linspace(-5, 5, 9, dtype=torch.float64)
+    both = KnownBoundaryGP(x, {"mass": x, "heat": 10 + 2 * x}, trend="linear", lengthscale=1.0, outputscale=1e-12)
+    assert str(Exceedance(1.0, [stats.norm()]).probability(both)).startswith("The chance that mass is above 1: 0.1")
+    heat = propagate(both, [stats.norm()])["heat"]
+    assert heat.mean.mean.shape == () and abs(heat.quantile(0.9).mean - stats.norm(10, 2).ppf(0.9)) < 0.01
+    with pytest.raises(ValueError, match="choose its output with output="):
+        Exceedance({"heat": 24}, [stats.norm()])
