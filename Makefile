@@ -30,5 +30,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: setup.cfg constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@
