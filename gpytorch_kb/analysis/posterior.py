@@ -54,11 +54,12 @@ class Posterior:
 
     @staticmethod
     def _of_sampler(population: Population) -> list[str]:
-        sentence = (
+        if population.memory <= MOST_MEMORY and population.target.heat == 1:
+            return []
+        return [
             "The sampler has not converged: its points hardly move, so the samples may miss part of the posterior. "
             "Compare another seed, fix a parameter that the observations cannot tell from others, or narrow the prior."
-        )
-        return [sentence] * (population.memory > MOST_MEMORY or population.target.heat < 1)
+        ]
 
     def _of_fit(self) -> list[str]:
         """If nothing fits, only that is said, since more runs would not help."""

@@ -11,7 +11,7 @@ from helpers import close, points, unit_box
 from scipy import stats
 
 from gpytorch_kb import KnownBoundary, KnownBoundaryGP
-from gpytorch_kb.analysis import Calibration, HistoryMatch, sampler
+from gpytorch_kb.analysis import Calibration, HistoryMatch, proposals
 from gpytorch_kb.design import propose, sequential_design
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -98,7 +98,7 @@ def test_runs_go_where_they_narrow_the_posterior():
 
 
 def test_a_sampler_that_cannot_move_says_so(monkeypatch):
-    monkeypatch.setattr(sampler.Sampler, "moved", lambda self, population, *_: population)
+    monkeypatch.setattr(proposals.Mixture, "step", lambda self, points, *_: points)
     with pytest.warns(UserWarning, match="has not converged"):
         Calibration(MIXING.sum(1) / 2, 0.3**2).posterior(linear())
 
