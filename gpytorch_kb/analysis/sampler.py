@@ -30,6 +30,8 @@ KEPT_BY_LEVEL, KEPT_BY_WEIGHT = 0.2, 0.4
 """The share of the population that a stage keeps, as a count or as an effective size."""
 MEMORY, MOST_MOVES = 0.45, 12
 """A stage's moves stop once the points' correlation with their starts is below this, or after this many."""
+FEW_DIMENSIONS, MOST_EFFORT = 8, 12.0
+"""In more dimensions a move goes less far, so there may be up to this many times as many."""
 FRESH_SHARE, ACCEPTED_SHARE = 0.3, 0.3
 """The least share of proposals that are fresh draws, and the share of the others that should be accepted."""
 LEAST_MASS, MOST_STAGES = 1e-15, 200
@@ -113,7 +115,8 @@ class Sampler:
 
         present = log_ratios(points, costs)
         left = 1.0
-        for _ in range(most_moves):
+        effort = np.clip((self.dim / FEW_DIMENSIONS) ** 1.5, 1, MOST_EFFORT)
+        for _ in range(round(effort * most_moves)):
             is_fresh = self.random.random(len(points)) < fresh_share
             reach = np.where(is_fresh, 1.0, np.minimum(self._reach * self.random.lognormal(0, 0.5, len(points)), 0.99))
             trial = np.concatenate([mixture.step(points[half], reach[half], self.random) for half, mixture in mixtures])
