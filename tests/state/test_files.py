@@ -65,7 +65,8 @@ def test_released_models_predict_as_they_did(name, tmp_path):
         close(released.summary(found), expected, 1e-6)
     assert model.input_names == (("drag", "speed") if name == "named" else None)
     if name != "grown":
-        close(released.summary(model.fit()), released.summary(released.build(name)), 1e-6)
+        # Another processor rounds the runs otherwise than the file's did, and the search magnifies that.
+        close(released.summary(model.fit()), released.summary(released.build(name)), 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_options_and_later_runs_survive(options, tmp_path):
     model = KnownBoundaryGP(X, WAVE(X), **options).fit().condition_on_observations(NEW / 2, WAVE(NEW / 2))
     model.save(str(tmp_path / "model"))
     loaded = KnownBoundaryGP.load(str(tmp_path / "model"))
-    close(summary(loaded), summary(model), 1e-6)
+    close(summary(loaded), summary(model), 1e-4)  # One was updated, and the other factorised afresh.
     close(summary(loaded.fit()), summary(model.fit()), 1e-6)
 
 
