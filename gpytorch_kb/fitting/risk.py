@@ -43,6 +43,8 @@ def left_out_error(conditioned: Conditioned, rows: Observations) -> Tensor:
 def score(risk: Tensor, left_out: Tensor, miss: Tensor) -> Tensor:
     """A member's expected squared error. `miss` is its largest at an exact run, over the output's spread."""
     estimate = risk ** (1 - tuning.LEFT_OUT_SHARE) * left_out**tuning.LEFT_OUT_SHARE
+    # A map can squash a member's means and variances to nothing. Its misses then show that its risk is no guide.
+    estimate = estimate.maximum(left_out * (miss - tuning.MOST_MISS).clamp(0, 1))
     return (estimate * (miss / tuning.MOST_MISS).clamp(1, 1e6).square()).nan_to_num(torch.inf, torch.inf)
 
 

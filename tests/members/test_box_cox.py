@@ -54,6 +54,15 @@ def test_every_run_of_a_moving_peak_is_met(seed, sloped):
     close(model.predict(X).mean, peak(X), 2e-3)
 
 
+@pytest.mark.filterwarnings("ignore:The gradients contradict")
+def test_a_map_that_flattens_a_peak_to_nothing_gets_no_weight():
+    X = maximin_latin_hypercube(unit_box(2), 40, 1)
+    slopes = torch.func.vmap(torch.func.grad(lambda x: peak(x[None])[0, 44]))(X)
+    slopes[5:] = torch.nan
+    y = peak(X)[:, 44]
+    close(KnownBoundaryGP(X, y, bounds=unit_box(2), train_dY=slopes).fit().predict_mean(X), y, 2e-3)
+
+
 @pytest.mark.parametrize("seed", [2, 3, 4, 6, 7])
 def test_a_power_is_followed_towards_a_pole(seed):
     bounds = [[0.1, 1.0], [0.95, 2.0]]
