@@ -26,7 +26,7 @@ def _definite_covariance(moments: Moments) -> Tensor:
     if covariance.shape[-1] < 2:
         return covariance
     with torch.no_grad():
-        sizes = moments.magnitude + 10 * covariance.abs().sum(-1)  # A tenth of this is always enough.
+        sizes = moments.magnitude + 20 * covariance.abs().sum(-1)  # A tenth of this is always enough.
         nugget = factorize(covariance, sizes, -LEAST_NUGGET * (sizes + moments.prior_variance / 2), LEAST_NUGGET)[1]
     if not (raised := nugget > LEAST_NUGGET).any():
         return covariance

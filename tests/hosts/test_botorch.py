@@ -134,6 +134,13 @@ def test_a_model_list_fits_conditions_and_fantasizes():
     close(fantasy.posterior(ON).mean[2, 1, :, 0], raw_simulator(ON))
 
 
+def test_points_on_two_boundaries_have_a_joint_posterior_whatever_the_round_off():
+    for first in range(3):
+        runs = torch.arange(6) != first
+        model = KnownBoundaryGP(X[runs], Y[runs], RAW_BOUNDARIES, train_dY=GRADIENTS[runs], kernel="rbf").fit()
+        close(model.posterior(ON).rsample()[0, :, 0], raw_simulator(ON), 1e-9)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_batch_cross_validation(kind):
     folds, options, batch = gen_loo_cv_folds(X, Y[:, None]), {"boundaries": RAW_BOUNDARIES}, torch.Size([6])
