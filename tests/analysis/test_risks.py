@@ -106,7 +106,8 @@ def test_a_chance_near_one_keeps_its_digits():
 
 def test_the_scatter_of_runs_goes_through_a_logarithm():
     x = np.linspace(0, 1, 20).repeat(10)
-    noisy = KnownBoundaryGP(x, np.exp(2 * x + 0.7 * np.random.default_rng(0).normal(size=200)), log_output=True).fit()
+    y = np.exp(2 * x + 0.7 * np.random.default_rng(0).normal(size=200))
+    noisy = KnownBoundaryGP(x, y, log_output=True, average=False).fit()
     inputs, truth = [stats.norm(0.5, 0.001)], stats.lognorm(0.7, scale=math.e)
     close(Exceedance(15, inputs).probability(noisy).mean, truth.sf(15), 0, 0.6)
     assert Exceedance(0, inputs, below=True).probability(noisy).mean < 1e-4

@@ -153,6 +153,7 @@ def test_batch_cross_validation(kind):
         }
     if kind == "with gradients":
         options["train_dY"] = gen_loo_cv_folds(GRADIENTS, Y[:, None]).train_X
+        options["kernel"] = "rbf"
     model_class = SingleTaskGP if kind == "SingleTaskGP" else KnownBoundaryGP
     results = batch_cross_validation(model_class, ExactMarginalLogLikelihood, folds, model_init_kwargs=options)
     assert results.posterior.mean.shape == (6, 1, 1)

@@ -27,7 +27,7 @@ def two(x):
 EDGE = KnownBoundary.from_frame({"a": 0.0}, lambda x: two(x).u)
 
 
-@parametrize_with_checks([KnownBoundaryRegressor()])
+@parametrize_with_checks([KnownBoundaryRegressor(average=False)])
 def test_it_passes_scikit_learn_s_checks(estimator, check):
     check(estimator)
 
@@ -99,6 +99,6 @@ def test_a_raw_factorial_keeps_its_boundary(levels):
 
 
 def test_an_iterator_of_boundaries_lasts():
-    regressor = KnownBoundaryRegressor(edge for edge in [RAW_EDGE])
+    regressor = KnownBoundaryRegressor((edge for edge in [RAW_EDGE]), kernel="rbf")
     for each in (regressor, regressor, clone(regressor), clone(regressor).set_params(boundaries=iter([RAW_EDGE]))):
         assert len(each.fit(RAW[:8], rough(RAW[:8])).model_.boundaries) == 1
