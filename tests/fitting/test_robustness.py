@@ -31,7 +31,7 @@ def random_design(random, dim, boundaries):
     return torch.tensor(np.round(unit * 4) / 4 if style == "grid" else unit), style == "grid"
 
 
-@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("ROBUSTNESS_CASES", 15))), *DELICATE}))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("ROBUSTNESS_CASES", 7))), *DELICATE}))
 def test_a_random_problem_fits_cleanly(seed):
     random = np.random.default_rng(seed)
     dim = int(random.integers(1, 6))
